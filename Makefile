@@ -1,0 +1,98 @@
+# `make help` lists the targets.
+
+BUILD    ?= build
+CFLAGS   ?= -O2 -g
+SANITIZE ?=
+PYTHON   ?= /usr/bin/python3
+MAKEFLAGS += -j$(shell nproc) --no-print-directory
+
+AGENT_LIBRARIES := glib-2.0 json-c libevent_core
+LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 libcrypto expat
+
+# Expanded when used, which is after the packages are there.
+INCLUDES = -I. -D_GNU_SOURCE $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES)))
+LDLIBS   = $(shell pkg-config --libs $(LIBRARIES)) -lm
+WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wvla \
+            -Wundef -Wwrite-strings -Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
+ALL_CFLAGS := -std=c11 $(WARNINGS) -fstack-protector-strong -ffunction-sections $(CFLAGS) \
+              $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all,-D_FORTIFY_SOURCE=2)
+LINK = $(CC) $(ALL_CFLAGS) $(LDFLAGS) -Wl,--gc-sections,--as-needed -o $@ $^
+
+sources = $(sort $(shell find $(wildcard $(1)) /dev/null -name '*.c'))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources,$(1)))
+
+CORE := base spec transports providers reconcile
+UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
+BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
+
+.PHONY: all packages run test test-integration bench lint format sanitize docs clean help
+.SECONDARY:
+
+all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent ## Build both programs
+
+packages:
+	@scripts/install-packages build
+
+$(BUILD)/obj/%.o: %.c Makefile | packages
+	@mkdir -p $(@D)
+	@echo "  CC  $<"
+	@$(CC) $(ALL_CFLAGS) $(INCLUDES) $(CPPFLAGS) -MMD -MP -c -o $@ $<
+
+$(BUILD)/libcore.a: $(call objects,$(CORE))
+$(BUILD)/libsupport.a: $(call objects,tests/support)
+$(BUILD)/libcore.a $(BUILD)/libsupport.a:
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+$(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
+	@echo "  LD  $@"
+	@$(LINK) $(LDLIBS)
+
+# Static, so that it runs on any image, and stripped, since every node is sent a copy. The
+# sanitizers' runtimes cannot be linked that way.
+$(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent) $(BUILD)/libcore.a
+	@echo "  LD  $@"
+	@$(LINK) $(if $(SANITIZE),,-static -s) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+
+$(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(BUILD)/libsupport.a $(BUILD)/libcore.a
+	@mkdir -p $(@D)
+	@$(LINK) $(LDLIBS) -lcunit
+
+run: all ## Bring up the quickstart on this machine
+	@scripts/quickstart $(BUILD)/gpuprov
+
+test: all $(UNIT_TESTS) ## Unit and end-to-end tests; T=word picks some
+	@scripts/install-packages test
+	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' unit e2e
+
+test-integration: all ## Tests against moto; needs root
+	@scripts/install-packages test integration
+	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
+
+bench: all $(BENCH_PROGRAMS) ## Measure beside OpenTofu and Ansible; needs root
+	@scripts/install-packages test integration bench
+	@$(PYTHON) -m tests.bench --build $(BUILD) --match '$(T)'
+
+lint: ## Formatting, static analysis, strict warnings and include direction
+	@scripts/install-packages build lint
+	@$(MAKE) BUILD=$(BUILD)/strict WERROR=-Werror all
+	@scripts/lint -std=c11 $(WARNINGS) $(INCLUDES)
+
+format: ## Format the C sources
+	@find $(CORE) cmd tests -name '*.[ch]' | xargs clang-format -i
+
+sanitize: ## The tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	@$(MAKE) BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CFLAGS='-O1 -g' test
+
+docs: all ## Check the manual and build it as a site
+	@scripts/install-packages docs
+	@$(PYTHON) scripts/check-docs $(BUILD)/gpuprov
+	@mkdocs build --quiet --strict --site-dir $(abspath $(BUILD))/site
+
+clean: ## Remove what was built
+	rm -rf $(BUILD)
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

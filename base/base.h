@@ -1,0 +1,56 @@
+/*
+ * base.h - the few macros that every file uses.
+ */
+#pragma once
+
+#include <glib.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define GPUPROV_VERSION "0.1.0"
+
+#define SECONDS(n) ((int64_t)(n)*1000)
+#define MINUTES(n) (SECONDS(n) * 60)
+#define HOURS(n) (MINUTES(n) * 60)
+#define DAYS(n) (HOURS(n) * 24)
+
+#define MIB(n) ((int64_t)(n) << 20)
+#define GIB(n) ((int64_t)(n) << 30)
+
+/* `AUTO(spec) spec = ...` calls spec_free() when the variable leaves scope. */
+#define AUTO(name) __attribute__((cleanup(name##_auto))) struct name *
+#define DEFINE_AUTO(name)                                                                          \
+    static inline void name##_auto(struct name **pointer)                                          \
+    {                                                                                              \
+        name##_free(*pointer);                                                                     \
+    }
+
+/* Visits each element of a GPtrArray, which may be NULL and holds no NULL. */
+#define EACH(type, item, array)                                                                    \
+    for (guint item##_index = 0, item##_go = 1; item##_go; item##_go = 0)                          \
+        for (type * item; (item = array_at(array, item##_index)) != NULL; item##_index++)
+
+static inline guint array_length(const GPtrArray *array)
+{
+    return array ? array->len : 0;
+}
+
+static inline void *array_at(const GPtrArray *array, guint index)
+{
+    return index < array_length(array) ? array->pdata[index] : NULL;
+}
+
+/* Either may be NULL. */
+static inline bool str_equal(const char *a, const char *b)
+{
+    return g_strcmp0(a, b) == 0;
+}
+
+/* Replaces an owned string with a copy of value, which may be NULL or the string itself. */
+static inline void str_set(char **string, const char *value)
+{
+    char *copy = g_strdup(value);
+
+    g_free(*string);
+    *string = copy;
+}

@@ -1,0 +1,16 @@
+/*
+ * file.h - whole files. Errors name the path; a missing file is ERR_GONE.
+ */
+#pragma once
+
+#include "base/error.h"
+
+/* Appends the file to out. A file longer than bytes_max is ERR_INVALID, found without reading on.
+ */
+bool file_read(const char *path, int64_t bytes_max, GString *out, struct error *err);
+/* Replaces the file whole and durably, or leaves it as it was. A length of -1 means a string. */
+bool file_write(const char *path, const void *data, gssize length, int mode, struct error *err);
+/* Makes the directory and its parents, for this user alone. */
+bool file_make_directory(const char *path, struct error *err);
+/* Removes a tree without following links or crossing mounts. A missing one is success. */
+bool file_remove_tree(const char *path, struct error *err);

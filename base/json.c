@@ -1,0 +1,151 @@
+#include "base/json.h"
+
+#include <string.h>
+
+json_object *json_parse(const char *text, gssize length, struct error *err)
+{
+    json_tokener *tokener = json_tokener_new();
+    json_object *value;
+
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    value = json_tokener_parse_ex(tokener, text ? text : "", (int)length);
+    if (!json_object_is_type(value, json_type_object) &&
+        !json_object_is_type(value, json_type_array)) {
+        error_set(err, ERR_INVALID, "not JSON: %s",
+                  value ? "no object" : json_tokener_error_desc(json_tokener_get_error(tokener)));
+        g_clear_pointer(&value, json_release);
+    }
+    json_tokener_free(tokener);
+    return value;
+}
+
+const char *json_text(json_object *value)
+{
+    return json_object_to_json_string_ext(value,
+                                          JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
+void json_release(void *value)
+{
+    json_object_put(value);
+}
+
+json_object *json_get(const json_object *parent, const char *key)
+{
+    return json_object_object_get(parent, key);
+}
+
+static json_object *json_get_typed(const json_object *parent, const char *key, json_type type)
+{
+    json_object *value = json_get(parent, key);
+
+    return json_object_is_type(value, type) ? value : NULL;
+}
+
+const char *json_get_string(const json_object *parent, const char *key)
+{
+    return json_object_get_string(json_get_typed(parent, key, json_type_string));
+}
+
+int64_t json_get_int(const json_object *parent, const char *key)
+{
+    return json_object_get_int64(json_get_typed(parent, key, json_type_int));
+}
+
+bool json_get_bool(const json_object *parent, const char *key)
+{
+    return json_object_get_boolean(json_get_typed(parent, key, json_type_boolean));
+}
+
+json_object *json_get_object(const json_object *parent, const char *key)
+{
+    static json_object *empty;
+    json_object *value = json_get_typed(parent, key, json_type_object);
+
+    if (!empty)
+        empty = json_object_new_object();
+    return value ? value : empty;
+}
+
+size_t json_length(const json_object *array)
+{
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}
+
+void json_set(json_object *parent, const char *key, json_object *value)
+{
+    json_object_object_add(parent, key, value);
+}
+
+void json_set_string(json_object *parent, const char *key, const char *value)
+{
+    if (value)
+        json_set(parent, key, json_object_new_string(value));
+}
+
+void json_set_int(json_object *parent, const char *key, int64_t value)
+{
+    json_set(parent, key, json_object_new_int64(value));
+}
+
+void json_set_bool(json_object *parent, const char *key, bool value)
+{
+    json_set(parent, key, json_object_new_boolean(value));
+}
+
+#define AT(type, object, member) G_STRUCT_MEMBER(type, object, (member)->offset)
+
+json_object *members_to_json(const struct member *members, const void *from)
+{
+    json_object *out = json_object_new_object();
+
+    for (const struct member *m = members; m->key; m++) {
+        if (m->type == MEMBER_STRING)
+            json_set_string(out, m->key, AT(char *, from, m));
+        else if (m->type == MEMBER_INT && AT(int64_t, from, m))
+            json_set_int(out, m->key, AT(int64_t, from, m));
+        else if (m->type == MEMBER_BOOL && AT(bool, from, m))
+            json_set_bool(out, m->key, true);
+        else if (m->type == MEMBER_JSON && AT(json_object *, from, m))
+            json_set(out, m->key, json_object_get(AT(json_object *, from, m)));
+        else if (m->type == MEMBER_STRUCT)
+            json_set(out, m->key, members_to_json(m->members, &AT(char, from, m)));
+    }
+    return out;
+}
+
+void members_from_json(const struct member *members, void *to, const json_object *from)
+{
+    for (const struct member *m = members; m->key; m++) {
+        switch (m->type) {
+        case MEMBER_STRING:
+            str_set(&AT(char *, to, m), json_get_string(from, m->key));
+            break;
+        case MEMBER_INT:
+            AT(int64_t, to, m) = json_get_int(from, m->key);
+            break;
+        case MEMBER_BOOL:
+            AT(bool, to, m) = json_get_bool(from, m->key);
+            break;
+        case MEMBER_JSON:
+            json_object_put(AT(json_object *, to, m));
+            AT(json_object *, to, m) = json_object_get(json_get(from, m->key));
+            break;
+        case MEMBER_STRUCT:
+            members_from_json(m->members, &AT(char, to, m), json_get(from, m->key));
+            break;
+        }
+    }
+}
+
+void members_copy(const struct member *members, void *to, const void *from)
+{
+    g_autoptr(json_object) copy = members_to_json(members, from);
+
+    members_from_json(members, to, copy);
+}
+
+void members_done(const struct member *members, void *object)
+{
+    members_from_json(members, object, NULL);
+}
