@@ -1,0 +1,308 @@
+/*
+ * call.c - run an adapter's operation: its stages in order, and each request until it is answered.
+ *
+ * 1. A request that creates is sent again only after an answer that rules out its having acted.
+ * 2. A call settles only when none of its requests is in flight, so no effect outlives it.
+ * 3. Throttling pauses the whole account, since the vendor counts by account.
+ */
+#include "providers/clouds/cloud.h"
+
+#include "base/log.h"
+
+#define FAULT_TRIES_MAX 5
+#define FAULT_BUDGET_MS SECONDS(30)
+#define THROTTLE_BUDGET_MS MINUTES(5)
+#define LOGIN_MARGIN_MS MINUTES(5)
+#define PAGES_MAX 10000
+
+struct run {
+    struct cloud_call call; /* first, so that an adapter's pointer leads here */
+    struct future *future;
+    const cloud_stage *stage;
+    unsigned pending;
+    struct error err; /* the first failure, unless a later one leaves a create in doubt */
+};
+
+struct exchange {
+    struct run *run;
+    struct cloud_request request;
+    char *page;
+    unsigned pages, faults, throttles;
+    int64_t began_ms;
+};
+
+static void exchange_schedule(struct exchange *exchange, int64_t delay_ms);
+
+struct provider *provider_new(const struct cloud_ops *ops, const char *name, json_object *settings,
+                              struct world *world, struct error *err)
+{
+    g_autoptr(json_object) none = json_object_new_object();
+    struct provider_spec *spec = spec_from_json(ops->schema, settings ? settings : none, err);
+    struct provider *provider;
+
+    if (!spec) {
+        error_prefix(err, "provider %s", name);
+        return NULL;
+    }
+    provider = g_new(struct provider, 1);
+    *provider =
+        (struct provider){ .name = g_strdup(name), .ops = ops, .spec = spec, .world = world };
+    return provider;
+}
+
+void provider_free(struct provider *provider)
+{
+    if (!provider)
+        return;
+    if (provider->session)
+        provider->ops->session_free(provider->session);
+    future_free(provider->login);
+    spec_object_free(provider->spec);
+    g_free(provider->name);
+    g_free(provider);
+}
+
+static void output_done(struct cloud_output *out)
+{
+    g_ptr_array_unref(out->regions);
+    g_ptr_array_unref(out->offers);
+    g_ptr_array_unref(out->instances);
+    g_ptr_array_unref(out->sides);
+    g_free(out->account);
+    g_free(out->credential);
+    json_object_put(out->prepared);
+}
+
+static void output_free(void *out)
+{
+    output_done(out);
+    g_free(out);
+}
+
+static void run_fail(struct run *run, const struct error *err)
+{
+    if (!run->err.kind || err->kind == ERR_OUTCOME_UNKNOWN)
+        run->err = *err;
+}
+
+static void run_advance(struct run *run)
+{
+    while (!run->pending && !run->err.kind && run->stage && *run->stage) {
+        struct error err = { 0 };
+
+        if (!(*run->stage++)(&run->call, &err))
+            run_fail(run, &err);
+    }
+    if (run->pending)
+        return;
+    if (run->err.kind) {
+        output_done(&run->call.out);
+        future_reject(run->future, &run->err);
+    } else {
+        future_resolve(run->future, g_memdup2(&run->call.out, sizeof run->call.out), output_free);
+    }
+    json_object_put(run->call.notes);
+    g_free(run);
+}
+
+static void exchange_end(struct exchange *exchange, const struct error *err)
+{
+    struct run *run = exchange->run;
+
+    if (err)
+        run_fail(run, err);
+    if (exchange->request.arg_free)
+        exchange->request.arg_free(exchange->request.arg);
+    g_free(exchange->page);
+    g_free(exchange);
+    run->pending--;
+    run_advance(run);
+}
+
+static enum error_kind kind_of_reply(const struct error_rule *rules, long status, const char *code)
+{
+    for (const struct error_rule *rule = rules; rule && rule->kind; rule++)
+        if ((!rule->status || rule->status == status) &&
+            (!rule->code || (code && g_pattern_match_simple(rule->code, code))))
+            return rule->kind;
+    if (status == 429)
+        return ERR_THROTTLED;
+    if (status == 401 || status == 403)
+        return ERR_CREDENTIALS;
+    return status >= 500 || status == 408 ? ERR_TRANSIENT : ERR_INVALID;
+}
+
+static bool reply_check(const struct cloud_ops *ops, const struct http_response *response,
+                        struct error *err)
+{
+    g_autofree char *code = NULL;
+    g_autofree char *message = NULL;
+    enum error_kind kind;
+
+    if (response->status / 100 == 2)
+        return true;
+    if (ops->read_error)
+        ops->read_error(response, &code, &message);
+    kind = kind_of_reply(ops->errors, response->status, code);
+    if (!code)
+        return error_set(err, kind, "the API answered HTTP %ld", response->status);
+    return error_set(err, kind, "%s (%s)", message ? message : "refused", code);
+}
+
+/* Returns false if the failure is final. */
+static bool exchange_repeat(struct exchange *exchange, const struct error *err, int64_t asked_ms)
+{
+    struct provider *provider = exchange->run->call.provider;
+    struct loop *loop = provider->world->loop;
+    int64_t spent_ms = loop_now_ms(loop) - exchange->began_ms;
+    int64_t delay_ms;
+
+    if (!error_may_pass(err) || exchange->request.once || exchange->run->err.kind)
+        return false;
+    if (err->kind == ERR_THROTTLED) {
+        delay_ms = loop_backoff_ms(loop, ++exchange->throttles, 500, SECONDS(20));
+        delay_ms = MAX(delay_ms, asked_ms);
+        if (spent_ms + delay_ms > THROTTLE_BUDGET_MS)
+            return false;
+        provider->throttled_until_ms =
+            MAX(provider->throttled_until_ms, loop_now_ms(loop) + delay_ms);
+    } else {
+        delay_ms = loop_backoff_ms(loop, ++exchange->faults, 200, SECONDS(5));
+        delay_ms = MAX(delay_ms, asked_ms);
+        if (exchange->faults >= FAULT_TRIES_MAX || spent_ms + delay_ms > FAULT_BUDGET_MS)
+            return false;
+    }
+    log_debug("%s: %s; asking again in %" G_GINT64_FORMAT " ms", provider->name, err->text,
+              delay_ms);
+    exchange_schedule(exchange, delay_ms);
+    return true;
+}
+
+static void exchange_next_page(struct exchange *exchange, char *page)
+{
+    bool endless = str_equal(page, exchange->page) || ++exchange->pages > PAGES_MAX;
+
+    g_free(exchange->page);
+    exchange->page = page;
+    exchange->faults = exchange->throttles = 0;
+    exchange->began_ms = loop_now_ms(exchange->run->call.provider->world->loop);
+    if (endless)
+        exchange_end(exchange, &(struct error){ ERR_FAILED, "the API's pages never end" });
+    else
+        exchange_schedule(exchange, 0);
+}
+
+static void exchange_answered(struct future *future, void *arg)
+{
+    struct exchange *exchange = arg;
+    const struct cloud_request *request = &exchange->request;
+    struct cloud_call *call = &exchange->run->call;
+    struct cloud_reply reply = { .arg = request->arg };
+    struct error failure = { 0 }, err = { 0 };
+
+    if (future_error(future))
+        failure = *future_error(future);
+    else if (request->shell)
+        reply.shell = future_value(future);
+    else
+        reply.http = future_value(future);
+
+    if (!failure.kind && (!reply.http || reply_check(call->provider->ops, reply.http, &failure)) &&
+        (!request->parse || request->parse(call, &reply, &failure))) {
+        if (reply.next_page)
+            exchange_next_page(exchange, reply.next_page);
+        else
+            exchange_end(exchange, NULL);
+        return;
+    }
+    g_free(reply.next_page);
+    if (request->creates && failure.kind == ERR_TRANSIENT)
+        failure.kind = ERR_OUTCOME_UNKNOWN;
+    if (exchange_repeat(exchange, &failure, reply.http ? reply.http->retry_after_ms : 0))
+        return;
+    reply = (struct cloud_reply){ .failure = &failure, .arg = request->arg };
+    if (!(request->tolerate & TOLERATE(failure.kind)))
+        exchange_end(exchange, &failure);
+    else
+        exchange_end(exchange, !request->parse || request->parse(call, &reply, &err) ? NULL : &err);
+}
+
+static void exchange_send(void *arg)
+{
+    struct exchange *exchange = arg;
+    struct cloud_call *call = &exchange->run->call;
+    AUTO(future) future = exchange->request.send(call, exchange->request.arg, exchange->page);
+
+    future_then(future, exchange_answered, exchange);
+}
+
+/* Takes the account's next free slot at or after the delay. */
+static void exchange_schedule(struct exchange *exchange, int64_t delay_ms)
+{
+    struct provider *provider = exchange->run->call.provider;
+    const struct cloud_ops *ops = provider->ops;
+    int64_t now_ms = loop_now_ms(provider->world->loop);
+    int64_t slot_ms = provider->paced_until_ms - ops->request_burst * ops->request_gap_ms;
+
+    provider->paced_until_ms = MAX(provider->paced_until_ms, now_ms) + ops->request_gap_ms;
+    slot_ms = MAX(slot_ms, provider->throttled_until_ms);
+    loop_after(provider->world->loop, MAX(delay_ms, slot_ms - now_ms), exchange_send, exchange);
+}
+
+void cloud_send(struct cloud_call *call, const struct cloud_request *request)
+{
+    struct exchange *exchange = g_new0(struct exchange, 1);
+
+    exchange->run = (struct run *)call;
+    exchange->request = *request;
+    exchange->began_ms = loop_now_ms(call->provider->world->loop);
+    exchange->run->pending++;
+    exchange_schedule(exchange, 0);
+}
+
+static void run_logged_in(struct future *login, void *arg)
+{
+    struct run *run = arg;
+
+    if (future_error(login))
+        run_fail(run, future_error(login));
+    run_advance(run);
+}
+
+static bool login_is_spent(const struct provider *provider)
+{
+    if (!provider->login || !future_settled(provider->login))
+        return !provider->login;
+    return future_error(provider->login) ||
+           (provider->login_expires_ms &&
+            provider->login_expires_ms - LOGIN_MARGIN_MS < loop_now_ms(provider->world->loop));
+}
+
+struct future *cloud_start(struct provider *provider, enum cloud_op op,
+                           const struct cloud_input *input)
+{
+    struct future *future = future_new(provider->world->loop);
+    struct run *run = g_new0(struct run, 1);
+
+    run->future = future_ref(future);
+    run->stage = provider->ops->stages[op];
+    run->call = (struct cloud_call){
+        .provider = provider,
+        .in = *input,
+        .out.regions = g_ptr_array_new_with_free_func(g_free),
+        .out.offers = g_ptr_array_new_with_free_func(offer_free),
+        .out.instances = g_ptr_array_new_with_free_func(instance_free),
+        .out.sides = g_ptr_array_new_with_free_func(side_free),
+        .notes = json_object_new_object(),
+    };
+    if (op == CLOUD_LOGIN || !run->stage) {
+        run_advance(run);
+        return future;
+    }
+    if (login_is_spent(provider)) {
+        future_free(provider->login);
+        provider->login = cloud_start(provider, CLOUD_LOGIN, input);
+    }
+    future_then(provider->login, run_logged_in, run);
+    return future;
+}

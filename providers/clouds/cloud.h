@@ -1,0 +1,203 @@
+/*
+ * cloud.h - the provider contract. A cloud is one struct cloud_ops.
+ *
+ * 1. Adapters never wait. An operation is a list of stages; a stage sends requests and returns.
+ *    The next stage starts when every request, and every one sent from a reply, has its answer.
+ * 2. Retries, deadlines, pacing and paging are done in call.c. An adapter builds a request, parses
+ *    a reply and classifies an error.
+ * 3. Every operation but create can be repeated. Deleting what is already gone succeeds.
+ * 4. A listing is complete or it fails.
+ */
+#pragma once
+
+#include "providers/clouds/model.h"
+#include "spec/cluster.h"
+#include "transports/control/world.h"
+
+struct cloud_call;
+struct provider;
+
+/* The start of each type's own settings, which its schema describes. */
+struct provider_spec {
+    struct spec_head head;
+    char *type;
+    char *endpoint;
+};
+
+#define PROVIDER_FIELD_TYPE                                                                        \
+    .key = "type", .offset = offsetof(struct provider_spec, type), .type = &type_name,             \
+    .doc = "The kind of provider. The default is the entry's name."
+#define PROVIDER_FIELD_ENDPOINT                                                                    \
+    .key = "endpoint", .offset = offsetof(struct provider_spec, endpoint), .type = &type_url,      \
+    .doc = "The URL of the API, in place of the vendor's own."
+
+enum cloud_op {
+    CLOUD_LOGIN,   /* optional: get credentials; runs before the others, and again on expiry */
+    CLOUD_REGIONS, /* optional: every region of the account -> regions */
+    CLOUD_OFFERS,  /* candidate -> offers, best first; none is not an error */
+    CLOUD_LIST,    /* identity.project, ids -> account or credential, instances, sides */
+    CLOUD_PREPARE, /* optional: identity, candidate, offer, rules, public_key, sides -> prepared */
+    CLOUD_CREATE,  /* identity, candidate, offer, prepared, count, token -> instances */
+    CLOUD_FINISH,  /* optional: give the unfinished `targets` what create could not */
+    CLOUD_TAG,     /* put identity's project, owner, cluster, protect and labels on targets and
+                      sides, take off dropped_labels; a target without an owner gets all of its own */
+    CLOUD_START,   /* optional: start the stopped targets */
+    CLOUD_DELETE,  /* delete the targets */
+    CLOUD_CLEANUP, /* optional: delete the sides, in the order of their kinds */
+    CLOUD_OP_COUNT,
+};
+
+/* What a call is asked. It is lent to the call, and stays valid until the call settles. */
+struct cloud_input {
+    const char *region;
+    const struct identity *identity;
+    const struct candidate *candidate;
+    const struct offer *offer;
+    /* List gives all that carries the project, whoever owns it, and these even if they do not. */
+    const GPtrArray *ids;
+    /* Prepare leaves the cluster's firewall letting in exactly these, sorted rule_text(). */
+    const GPtrArray *rules;
+    const char *public_key;
+    /* Of struct side. For prepare, the cluster's and the project's that were last listed. */
+    const GPtrArray *sides;
+    const GPtrArray *targets; /* of struct instance */
+    const GPtrArray *dropped_labels;
+    json_object *prepared;
+    int64_t count;     /* all or none, with ranks from identity.rank up */
+    const char *token; /* the same whenever this create is sent again */
+    bool private_only; /* nodes are reached by their private address and need no other */
+};
+
+/* What a call answers. The arrays exist from the start and own their elements. */
+struct cloud_output {
+    GPtrArray *regions;
+    GPtrArray *offers;
+    GPtrArray *instances;
+    GPtrArray *sides;
+    char *account;         /* who the vendor says we are; or, if it does not say, */
+    char *credential;      /* a digest of the key in use */
+    json_object *prepared; /* what create needs; it is journaled, so it holds no secret */
+};
+
+struct cloud_call {
+    struct provider *provider;
+    struct cloud_input in;
+    struct cloud_output out;
+    json_object *notes; /* an object in which stages leave things for later ones */
+};
+
+typedef bool (*cloud_stage)(struct cloud_call *call, struct error *err);
+
+struct cloud_reply {
+    const struct error *failure;      /* set only for a kind that the request tolerates */
+    const struct http_response *http; /* NULL after a failure */
+    const struct shell_result *shell; /* likewise, for a command; any exit status is a reply */
+    void *arg;                        /* the request's */
+    char *next_page;                  /* set it, and the request is built again with this page */
+};
+
+#define TOLERATE(kind) (1u << (kind))
+#define TOLERATE_ALL (~TOLERATE(ERR_CANCELLED))
+
+/* A request is built each time it is sent, so that it always carries current credentials. */
+struct cloud_request {
+    /* Returns the future of provider->world's http or shell. page is NULL for the first. */
+    struct future *(*send)(struct cloud_call *call, void *arg, const char *page);
+    /*
+     * Optional. Returning false with ERR_TRANSIENT, as for a reply that was cut short, repeats the
+     * request, so it adds nothing to the output before it has read all of the reply.
+     */
+    bool (*parse)(struct cloud_call *call, struct cloud_reply *reply, struct error *err);
+    void *arg;
+    GDestroyNotify arg_free;
+    bool shell;        /* send gives a struct shell_result */
+    bool creates;      /* never repeated once it may have arrived: that is ERR_OUTCOME_UNKNOWN */
+    bool once;         /* not worth repeating */
+    unsigned tolerate; /* failures of these kinds go to parse, after any repeats */
+};
+
+/* From a stage or a parse function. Requests that are sent together run together. */
+void cloud_send(struct cloud_call *call, const struct cloud_request *request);
+
+struct error_rule {
+    long status;      /* 0 for any */
+    const char *code; /* a glob pattern, or NULL for any */
+    enum error_kind kind;
+};
+
+enum cloud_feature {
+    CLOUD_HAS_REGIONS = 1 << 0, /* and zones */
+    CLOUD_HAS_GPUS = 1 << 1,
+    CLOUD_HAS_TYPES = 1 << 2, /* instance_type, image, disk and max_price */
+    CLOUD_HAS_SPOT = 1 << 3,
+    CLOUD_HAS_FABRIC = 1 << 4,
+    CLOUD_HAS_FIREWALL = 1 << 5, /* ports, ssh.from and ssh.address */
+    CLOUD_HAS_RESERVATIONS = 1 << 6,
+    CLOUD_HAS_SUBNETS = 1 << 7,
+    CLOUD_HAS_PROFILES = 1 << 8,
+    CLOUD_HAS_SSH = 1 << 9,
+    /* The user's own machines: a fixed set, which gpuprov borrows and logs in to as the user. */
+    CLOUD_OWN_HOSTS = 1 << 10,
+};
+
+struct cloud_ops {
+    const struct schema *schema; /* its name is the provider's type */
+    unsigned features;
+    int64_t batch_max;      /* the most instances in one create, delete, start or tag */
+    int64_t listing_lag_ms; /* how long a listing may omit an instance whose create has returned */
+    int64_t create_lag_ms;  /* the same for a create that got no reply; it includes the above */
+    int64_t request_gap_ms; /* the vendor's sustained pace, */
+    int64_t request_burst;  /* and how many requests may run ahead of it */
+    const cloud_stage *stages[CLOUD_OP_COUNT]; /* each ends in NULL */
+
+    /* For replies that are not 2xx. The first rule that fits decides, and then the status. */
+    const struct error_rule *errors;
+    /* Finds the vendor's code and message in such a reply, if it has them. The caller frees. */
+    void (*read_error)(const struct http_response *response, char **code, char **message);
+
+    /* All of the following are optional, and none touches the network. */
+
+    /* Reports what is wrong with a candidate, beyond its features, by spec_problem(). */
+    void (*check)(const struct provider *provider, struct spec *spec,
+                  const struct cluster_spec *cluster, const struct candidate *candidate);
+    /* The API's URL if it is not the vendor's own. The caller frees it. */
+    char *(*endpoint)(const struct provider *provider);
+    /* Adds, as strings for the array to free, the regions of a candidate that names none. */
+    void (*default_regions)(const struct provider *provider, const struct candidate *candidate,
+                            GPtrArray *regions);
+    /* CLOUD_OWN_HOSTS: adds the instance id of each host, likewise. */
+    void (*hosts)(const struct provider *provider, GPtrArray *ids);
+    /* CLOUD_OWN_HOSTS: how to log in to one. What the target points to lives as long as provider.
+     */
+    void (*host_login)(struct provider *provider, const char *id, struct ssh_target *target);
+    GDestroyNotify session_free;
+};
+
+/* One account of one cloud, for the length of a run. */
+struct provider {
+    char *name;
+    const struct cloud_ops *ops;
+    struct provider_spec *spec; /* the type's own struct begins with it */
+    struct world *world;
+    void *session;            /* the adapter's: credentials and caches */
+    int64_t login_expires_ms; /* set by CLOUD_LOGIN if its credentials run out */
+
+    /* The rest is call.c's. */
+    struct future *login;
+    int64_t paced_until_ms;
+    int64_t throttled_until_ms;
+};
+
+/* Settings are in the form of spec_to_json(); NULL is none. */
+struct provider *provider_new(const struct cloud_ops *ops, const char *name, json_object *settings,
+                              struct world *world, struct error *err);
+void provider_free(struct provider *provider);
+DEFINE_AUTO(provider)
+
+/* Gives a struct cloud_output. An operation that the cloud leaves out succeeds with nothing. */
+struct future *cloud_start(struct provider *provider, enum cloud_op op,
+                           const struct cloud_input *input);
+
+extern const struct cloud_ops aws_ops;
+extern const struct cloud_ops local_ops;
+extern const struct cloud_ops ssh_ops;

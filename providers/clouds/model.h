@@ -1,0 +1,121 @@
+/*
+ * model.h - what the core and the adapters say to each other: identities, offers, instances and
+ * side resources.
+ */
+#pragma once
+
+#include "base/json.h"
+
+#define PRICE_UNKNOWN (-1)
+
+/* What a resource carries so that it can be recognised without a journal. */
+struct identity {
+    char *project;
+    char *owner;
+    char *cluster; /* NULL on a side resource that the whole project shares */
+    char *attempt;
+    int64_t rank; /* tags hold that of a batch's first node; list adds the place in the batch */
+    bool protect;
+    int64_t disk; /* bytes, as asked for; 0 if the provider chose */
+    bool fabric;
+    json_object *labels; /* the user's own tags; a listing gives every tag that is not ours */
+};
+
+extern const struct member identity_members[];
+
+/* Keys and values as they go on a resource, labels included. The caller puts it. */
+json_object *identity_to_tags(const struct identity *identity);
+void identity_from_tags(struct identity *identity, json_object *tags);
+
+#define TAG_PROJECT "gpuprov:project"
+#define TAG_RANK "gpuprov:rank"
+
+/* One kind of machine in one zone: what can be asked for, and what an instance turned out to be. */
+struct offer {
+    char *zone;
+    char *instance_type;
+    char *gpu;
+    int64_t gpu_count;
+    int64_t gpu_memory_mib;
+    bool spot;
+    int64_t price_microusd; /* for a node and hour, or PRICE_UNKNOWN */
+    bool price_estimated;
+    /* Of an offer, what the candidate asked for. Of an instance, what it has; NULL if not told. */
+    char *image;
+    char *reservation;
+    char *subnet;
+    char *instance_profile;
+};
+
+extern const struct member offer_members[];
+void offer_free(void *offer);
+
+enum instance_state {
+    INSTANCE_BOOTING,
+    INSTANCE_RUNNING,
+    INSTANCE_STOPPING,
+    INSTANCE_STOPPED,
+    INSTANCE_DELETING,
+    INSTANCE_GONE,
+    INSTANCE_UNREACHABLE, /* could not be asked, unlike the rest of the listing; has only an id */
+};
+
+/* How an instance is reached. */
+struct access {
+    char *public_address;
+    char *private_address;
+    int64_t port;    /* of SSH; 0 for a node on this machine, which needs none */
+    char *user;      /* the image's or the host's login */
+    char *directory; /* the agent's, where the provider chooses it */
+};
+
+extern const struct member access_members[];
+
+struct instance {
+    char *id; /* never used again for another instance, except by a CLOUD_OWN_HOSTS provider */
+    enum instance_state state;
+    char *reason; /* why it is stopped, gone or unreachable, if known */
+    int64_t launched_ms;
+    bool unfinished; /* the finish operation has yet to run on it */
+    struct identity identity;
+    struct offer offer;
+    struct access access;
+};
+
+void instance_free(void *instance);
+
+/* Listed in the order in which they can be deleted. */
+enum side_kind {
+    SIDE_DISK,
+    SIDE_ADDRESS,
+    SIDE_PLACEMENT_GROUP,
+    SIDE_FIREWALL,
+    SIDE_KEY,
+};
+
+/* Anything of ours that is not an instance. */
+struct side {
+    enum side_kind kind;
+    char *id;
+    char *name;
+    struct identity identity;
+    char *instance_id; /* the instance that a disk or an address is attached to, or NULL */
+    int64_t price_microusd;
+    GPtrArray *rules; /* of a cluster's firewall: what it lets in, as rule_text(), sorted */
+};
+
+void side_free(void *side);
+const char *side_kind_name(enum side_kind kind);
+
+#define RULE_FROM_CLUSTER "cluster"
+#define RULE_FROM_PROJECT "project"
+
+struct rule {
+    char protocol[16]; /* tcp, udp, all, or what a hand-made rule has */
+    int first, last;   /* 0 and 0 with all */
+    char source[128];  /* a CIDR range, RULE_FROM_*, or the vendor's id in a hand-made rule */
+};
+
+/* As in "tcp 22-22 0.0.0.0/0". The caller frees it. */
+char *rule_text(const char *protocol, int first, int last, const char *source);
+bool rule_parse(const char *text, struct rule *rule);

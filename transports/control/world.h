@@ -1,0 +1,106 @@
+/*
+ * world.h - the one seam between the engine and everything outside it.
+ *
+ * The real world sits on libcurl, libssh2 and Unix sockets. A simulated one answers the same calls
+ * on simulated time. No call blocks, none repeats by itself, and each copies what it needs from
+ * its arguments. ERR_UNREACHABLE promises that nothing was sent; ERR_TRANSIENT does not.
+ */
+#pragma once
+
+#include "base/future.h"
+#include "base/json.h"
+
+struct http_request {
+    const char *method;
+    const char *url;
+    const char *const *headers; /* "Name: value" each, ending in NULL; values are never logged */
+    const char *body;           /* never logged, since it may carry a token */
+    const char *summary;        /* what the debug log shows beside the URL */
+    const char *aws_sigv4;      /* as libcurl's option takes it; signs with user and password */
+    const char *user;
+    const char *password;
+    bool direct; /* passes by any proxy */
+    int64_t timeout_ms;
+};
+
+/* Any status is a response; only the lack of a whole one is an error. */
+struct http_response {
+    long status;
+    GString *body;
+    int64_t retry_after_ms; /* 0 when the server named none */
+};
+
+void http_response_free(void *response);
+
+struct ssh_target {
+    const char *alias; /* names the host's pinned key */
+    const char *host;
+    int64_t port;
+    const char *user;
+    const char *key;       /* a private key's text, or */
+    const char *key_file;  /* its file; with neither, ssh-agent and then ~/.ssh/id_* are tried */
+    bool check_user_hosts; /* before pinning, a key must agree with ~/.ssh/known_hosts */
+    const struct ssh_target *jump;
+};
+
+struct shell_result {
+    int status; /* 128 plus the signal for a command that was killed */
+    GString *out;
+    GString *err;
+};
+
+/* Keys are written as in known_hosts: "ssh-ed25519 AAAA...". A first key is pinned when seen. */
+struct host_keys {
+    const char *(*get)(void *self, const char *alias);
+    void (*pin)(void *self, const char *alias, const char *key);
+    void *self;
+};
+
+struct agent_address {
+    const struct ssh_target *ssh; /* NULL for an agent on this machine */
+    const char *directory;        /* the agent's own; over SSH it may start at the login's home */
+};
+
+/* One call of those in docs/agent.md. */
+struct agent_call {
+    const char *method;
+    json_object *params; /* may be NULL */
+    int64_t timeout_ms;  /* for the whole call, connecting included; 0 bounds connecting alone */
+    /*
+     * Upload the agent if its digest differs, and start it if it is not running. Without this
+     * nothing on the node changes, and a missing or stopped agent is ERR_GONE.
+     */
+    bool install;
+    bool forward_input; /* this program's standard input goes to the call */
+    /* Bytes that the call streams: 1 is its standard output and 2 its standard error. */
+    void (*on_output)(void *arg, int stream, const void *data, size_t length);
+    void *arg;
+};
+
+struct world;
+
+/* Connections are kept and shared between calls, and made again when they have dropped. */
+struct world_ops {
+    /* Gives a struct http_response. */
+    struct future *(*http)(struct world *world, const struct http_request *request);
+    /* Gives a struct shell_result. The command is for a POSIX shell, and input may be NULL. */
+    struct future *(*shell)(struct world *world, const struct ssh_target *target,
+                            const char *command, GBytes *input, int64_t timeout_ms);
+    /* Gives the call's result as a json_object, or the agent's error with its kind. */
+    struct future *(*agent)(struct world *world, const struct agent_address *address,
+                            const struct agent_call *call);
+    /* Fails all that is pending, and all that is asked later, with ERR_CANCELLED. */
+    void (*close)(struct world *world);
+    /* Comes after close and loop_close(). It frees the loop too. */
+    void (*free)(struct world *world);
+};
+
+struct world {
+    const struct world_ops *ops;
+    struct loop *loop;
+    struct host_keys host_keys; /* set by whoever keeps the pins, before the first SSH call */
+    const char *home;           /* the directory of all local state */
+};
+
+/* The real world. Agents are looked for beside the running program. */
+struct world *world_new(const char *home);
