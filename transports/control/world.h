@@ -79,6 +79,8 @@ struct agent_call {
 
 struct world;
 
+#define ERROR_CLOSING ((const struct error){ ERR_CANCELLED, "gpuprov is closing" })
+
 /* Connections are kept and shared between calls, and made again when they have dropped. */
 struct world_ops {
     /* Gives a struct http_response. */
@@ -89,6 +91,8 @@ struct world_ops {
     /* Gives the call's result as a json_object, or the agent's error with its kind. */
     struct future *(*agent)(struct world *world, const struct agent_address *address,
                             const struct agent_call *call);
+    /* The SHA-256, in hex, of the agent built for a processor as uname names it; NULL if none. */
+    const char *(*agent_digest)(struct world *world, const char *machine);
     /* Fails all that is pending, and all that is asked later, with ERR_CANCELLED. */
     void (*close)(struct world *world);
     /* Comes after close and loop_close(). It frees the loop too. */
@@ -104,3 +108,6 @@ struct world {
 
 /* The real world. Agents are looked for beside the running program. */
 struct world *world_new(const char *home);
+
+/* The agent for this machine: $GPUPROV_AGENT, or the one beside the program. The caller frees. */
+char *agent_program_path(void);
