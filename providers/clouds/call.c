@@ -119,11 +119,17 @@ static void exchange_end(struct exchange *exchange, const struct error *err)
     run_advance(run);
 }
 
-static enum error_kind kind_of_reply(const struct error_rule *rules, long status, const char *code)
+static bool pattern_fits(const char *pattern, const char *text)
+{
+    return !pattern || (text && g_pattern_match_simple(pattern, text));
+}
+
+static enum error_kind kind_of_reply(const struct error_rule *rules, long status, const char *code,
+                                     const char *message)
 {
     for (const struct error_rule *rule = rules; rule && rule->kind; rule++)
-        if ((!rule->status || rule->status == status) &&
-            (!rule->code || (code && g_pattern_match_simple(rule->code, code))))
+        if ((!rule->status || rule->status == status) && pattern_fits(rule->code, code) &&
+            pattern_fits(rule->message, message))
             return rule->kind;
     if (status == 429)
         return ERR_THROTTLED;
@@ -143,7 +149,7 @@ static bool reply_check(const struct cloud_ops *ops, const struct http_response 
         return true;
     if (ops->read_error)
         ops->read_error(response, &code, &message);
-    kind = kind_of_reply(ops->errors, response->status, code);
+    kind = kind_of_reply(ops->errors, response->status, code, message);
     if (!code)
         return error_set(err, kind, "the API answered HTTP %ld", response->status);
     return error_set(err, kind, "%s (%s)", message ? message : "refused", code);
@@ -155,9 +161,10 @@ static bool exchange_repeat(struct exchange *exchange, const struct error *err, 
     struct provider *provider = exchange->run->call.provider;
     struct loop *loop = provider->world->loop;
     int64_t spent_ms = loop_now_ms(loop) - exchange->began_ms;
+    bool lags = exchange->request.lagging && err->kind == ERR_GONE;
     int64_t delay_ms;
 
-    if (!error_may_pass(err) || exchange->request.once || exchange->run->err.kind)
+    if (!(lags || error_may_pass(err)) || exchange->request.once || exchange->run->err.kind)
         return false;
     if (err->kind == ERR_THROTTLED) {
         delay_ms = loop_backoff_ms(loop, ++exchange->throttles, 500, SECONDS(20));
@@ -169,7 +176,7 @@ static bool exchange_repeat(struct exchange *exchange, const struct error *err, 
     } else {
         delay_ms = loop_backoff_ms(loop, ++exchange->faults, 200, SECONDS(5));
         delay_ms = MAX(delay_ms, asked_ms);
-        if (exchange->faults >= FAULT_TRIES_MAX || spent_ms + delay_ms > FAULT_BUDGET_MS)
+        if ((!lags && exchange->faults >= FAULT_TRIES_MAX) || spent_ms + delay_ms > FAULT_BUDGET_MS)
             return false;
     }
     log_debug("%s: %s; asking again in %" G_GINT64_FORMAT " ms", provider->name, err->text,

@@ -66,6 +66,9 @@ struct cloud_input {
     int64_t count;     /* all or none, with ranks from identity.rank up */
     const char *token; /* the same whenever this create is sent again */
     bool private_only; /* nodes are reached by their private address and need no other */
+
+    bool instances_only; /* list may leave out the sides */
+    bool firewall_only;  /* prepare is a repair of the firewall, and no create follows */
 };
 
 /* What a call answers. The arrays exist from the start and own their elements. */
@@ -113,6 +116,7 @@ struct cloud_request {
     bool shell;        /* send gives a struct shell_result */
     bool creates;      /* never repeated once it may have arrived: that is ERR_OUTCOME_UNKNOWN */
     bool once;         /* not worth repeating */
+    bool lagging;      /* names what may be too new to be seen, so ERR_GONE is repeated a while */
     unsigned tolerate; /* failures of these kinds go to parse, after any repeats */
 };
 
@@ -123,6 +127,7 @@ struct error_rule {
     long status;      /* 0 for any */
     const char *code; /* a glob pattern, or NULL for any */
     enum error_kind kind;
+    const char *message; /* like code, for a vendor that gives several errors one code */
 };
 
 enum cloud_feature {

@@ -76,7 +76,8 @@ struct instance {
     enum instance_state state;
     char *reason; /* why it is stopped, gone or unreachable, if known */
     int64_t launched_ms;
-    bool unfinished; /* the finish operation has yet to run on it */
+    int64_t batch_index; /* its place in its create, which list has added to identity.rank */
+    bool unfinished;     /* the finish operation has yet to run on it */
     struct identity identity;
     struct offer offer;
     struct access access;
