@@ -48,11 +48,16 @@ $(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(LDLIBS)
 
+# GLib and libevent mention these, in code that the agent never runs. A static program cannot have
+# them, so each becomes abort().
+NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo getprotobynumber getservbyname
+STATIC := -static -s $(foreach name,$(NSS_FUNCTIONS),-Wl,--wrap=$(name),--defsym=__wrap_$(name)=abort)
+
 # Static, so that it runs on any image, and stripped, since every node is sent a copy. The
 # sanitizers' runtimes cannot be linked that way.
 $(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent) $(BUILD)/libcore.a
 	@echo "  LD  $@"
-	@$(LINK) $(if $(SANITIZE),,-static -s) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
 
 $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(BUILD)/libsupport.a $(BUILD)/libcore.a
 	@mkdir -p $(@D)

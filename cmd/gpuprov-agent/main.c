@@ -1,0 +1,72 @@
+/*
+ * main.c - gpuprov-agent, the program on each node.
+ */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "reconcile/agent/lifecycle.h"
+
+#define EXIT_USAGE 2
+#define EXIT_NO_AGENT 3
+
+static const struct {
+    const char *name;
+    bool (*run)(const char *directory, struct error *err);
+    const char *doc; /* NULL for those that the agent runs for itself */
+} commands[] = {
+    { "start", lifecycle_start, "Start the agent, or replace one of another build" },
+    { "connect", lifecycle_connect, "Join standard input and output to the agent's socket" },
+    { "shell", lifecycle_shell, "Run a shell in the work directory, with the node's variables" },
+    { "stop", lifecycle_stop, "End the agent and all that it started, and remove DIR" },
+    { "probe", lifecycle_probe },
+    { "launch", lifecycle_launch },
+    { "supervise", lifecycle_supervise },
+};
+
+static int usage(FILE *out, int status)
+{
+    fputs("Usage: gpuprov-agent COMMAND DIR\n\n", out);
+    for (size_t i = 0; i < G_N_ELEMENTS(commands); i++)
+        if (commands[i].doc)
+            fprintf(out, "  %-9s%s\n", commands[i].name, commands[i].doc);
+    fputs("\ngpuprov runs these itself. For example: gpuprov-agent stop ~/node\n", out);
+    return status;
+}
+
+/* A caller may have closed a standard descriptor, or ignored SIGCHLD, which breaks waitpid(). */
+static void inheritance_mend(void)
+{
+    int fd;
+
+    do
+        fd = open("/dev/null", O_RDWR);
+    while (fd >= 0 && fd <= STDERR_FILENO);
+    if (fd >= 0)
+        close(fd);
+    signal(SIGCHLD, SIG_DFL);
+}
+
+int main(int argc, char **argv)
+{
+    struct error err = { 0 };
+
+    inheritance_mend();
+    if (argc == 2 && str_equal(argv[1], "--version"))
+        return puts("gpuprov-agent " GPUPROV_VERSION) < 0;
+    if (argc > 1 && (str_equal(argv[argc - 1], "--help") || str_equal(argv[argc - 1], "-h")))
+        return usage(stdout, EXIT_SUCCESS);
+    for (size_t i = 0; argc == 3 && *argv[2] && i < G_N_ELEMENTS(commands); i++) {
+        if (!str_equal(argv[1], commands[i].name))
+            continue;
+        if (commands[i].run(argv[2], &err))
+            return EXIT_SUCCESS;
+        log_error("%s", err.text);
+        return err.kind == ERR_GONE && commands[i].run == lifecycle_connect ? EXIT_NO_AGENT
+                                                                            : EXIT_FAILURE;
+    }
+    return usage(stderr, EXIT_USAGE);
+}

@@ -1,0 +1,399 @@
+/*
+ * local.c - nodes on this machine. An instance is the directory HOME/local/PROJECT/ID.
+ *
+ * 1. It is made under a draft's name and renamed, so it never exists without its identity.
+ * 2. `gpuprov-agent stop` removes it, the identity last. So an empty directory is no instance.
+ * 3. Only a kill leaves a draft or an empty directory, and the next change sweeps them away.
+ */
+#include "providers/clouds/cloud.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+#define IDENTITY_NAME "identity.json"
+#define IDENTITY_BYTES_MAX MIB(16)
+#define DRAFT_NAME ".draft"
+#define TAG_LAUNCHED "gpuprov:launched-ms"
+#define ADDRESS "127.0.0.1"
+#define STOPS_AT_ONCE 64
+#define STOP_TIMEOUT_MS MINUTES(15)
+#define COMPLAINT_BYTES_MAX 4096
+
+static char *project_path(const struct cloud_call *call)
+{
+    return g_build_filename(call->provider->world->home, "local", call->in.identity->project, NULL);
+}
+
+/* NULL for an id that would lead anywhere but to one entry of the project's folder. */
+static char *instance_path(const struct cloud_call *call, const char *id, struct error *err)
+{
+    g_autofree char *project = project_path(call);
+    g_autofree char *path = g_build_filename(project, id, NULL);
+
+    if (*id && *id != '.' && !strchr(id, '/'))
+        return g_canonicalize_filename(path, NULL);
+    error_set(err, ERR_INVALID, "\"%s\" is not the id of a local node", id);
+    return NULL;
+}
+
+static int name_compare(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+/* Sorted. A folder that is not there has none. */
+static GPtrArray *names_list(const char *folder, struct error *err)
+{
+    g_autoptr(GError) failure = NULL;
+    g_autoptr(GDir) entries = g_dir_open(folder, 0, &failure);
+    GPtrArray *names;
+
+    if (!entries && failure->code != G_FILE_ERROR_NOENT) {
+        error_set(err, ERR_FAILED, "%s", failure->message);
+        return NULL;
+    }
+    names = g_ptr_array_new_with_free_func(g_free);
+    for (const char *name; entries && (name = g_dir_read_name(entries));)
+        g_ptr_array_add(names, g_strdup(name));
+    g_ptr_array_sort(names, name_compare);
+    return names;
+}
+
+static json_object *tags_read(const char *directory, struct error *err)
+{
+    g_autofree char *path = g_build_filename(directory, IDENTITY_NAME, NULL);
+    g_autoptr(GString) text = g_string_new(NULL);
+    g_autoptr(json_object) tags = NULL;
+
+    if (!file_read(path, IDENTITY_BYTES_MAX, text, err))
+        return NULL;
+    tags = json_parse(text->str, (gssize)text->len, err);
+    if (json_get_string(tags, TAG_PROJECT))
+        return g_steal_pointer(&tags);
+    error_set(err, ERR_FAILED, "%s is damaged", path);
+    return NULL;
+}
+
+static bool identity_write(const char *directory, const struct identity *identity,
+                           int64_t launched_ms, struct error *err)
+{
+    g_autofree char *path = g_build_filename(directory, IDENTITY_NAME, NULL);
+    g_autoptr(json_object) tags = identity_to_tags(identity);
+
+    json_set_int(tags, TAG_LAUNCHED, launched_ms);
+    return file_write(path, json_text(tags), -1, 0600, err);
+}
+
+static bool holds_nothing(const char *path)
+{
+    g_autoptr(GPtrArray) names = names_list(path, &(struct error){ 0 });
+
+    return names ? names->len == 0 : g_file_test(path, G_FILE_TEST_IS_REGULAR);
+}
+
+/* NULL if there is none. */
+static struct instance *instance_read(const char *id, const char *directory)
+{
+    struct error err = { 0 };
+    g_autoptr(json_object) tags = tags_read(directory, &err);
+    struct instance *instance;
+
+    if (!tags && holds_nothing(directory))
+        return NULL;
+    instance = g_new0(struct instance, 1);
+    instance->id = g_strdup(id);
+    if (!tags) {
+        instance->state = INSTANCE_UNREACHABLE;
+        instance->reason = g_strdup_printf("%s; to give the node up, remove its folder", err.text);
+        return instance;
+    }
+    instance->state = INSTANCE_RUNNING;
+    instance->launched_ms = json_get_int(tags, TAG_LAUNCHED);
+    instance->access = (struct access){ .public_address = g_strdup(ADDRESS),
+                                        .private_address = g_strdup(ADDRESS),
+                                        .directory = g_strdup(directory) };
+    identity_from_tags(&instance->identity, tags);
+    return instance;
+}
+
+static bool offers_stage(struct cloud_call *call, struct error *err)
+{
+    g_ptr_array_add(call->out.offers, g_new0(struct offer, 1));
+    return true;
+}
+
+static bool list_stage(struct cloud_call *call, struct error *err)
+{
+    g_autofree char *project = project_path(call);
+    g_autoptr(GPtrArray) names = names_list(project, err);
+
+    EACH(char, id, names) {
+        g_autofree char *directory = instance_path(call, id, &(struct error){ 0 });
+        struct instance *instance = directory ? instance_read(id, directory) : NULL;
+
+        if (instance)
+            g_ptr_array_add(call->out.instances, instance);
+    }
+    return names != NULL;
+}
+
+/* rmdir() takes only what is empty. */
+static bool sweep_stage(struct cloud_call *call, struct error *err)
+{
+    g_autofree char *project = project_path(call);
+    g_autofree char *draft = g_build_filename(project, DRAFT_NAME, NULL);
+    g_autoptr(GPtrArray) names = file_remove_tree(draft, err) ? names_list(project, err) : NULL;
+
+    EACH(char, name, names) {
+        g_autofree char *path = g_build_filename(project, name, NULL);
+
+        rmdir(path);
+    }
+    rmdir(project);
+    return names != NULL;
+}
+
+static bool instance_make(const struct cloud_call *call, const struct identity *identity,
+                          const char *directory, struct error *err)
+{
+    g_autofree char *project = project_path(call);
+    g_autofree char *draft = g_build_filename(project, DRAFT_NAME, NULL);
+
+    return file_make_directory(draft, err) &&
+           identity_write(draft, identity, loop_now_ms(call->provider->world->loop), err) &&
+           (rename(draft, directory) == 0 || error_errno(err, "cannot make %s", directory));
+}
+
+/* One that this attempt has made before is found again. */
+static bool instance_create(struct cloud_call *call, int64_t rank, GPtrArray *made,
+                            struct error *err)
+{
+    struct identity identity = *call->in.identity;
+    g_autofree char *id =
+        g_strdup_printf("%s-%" G_GINT64_FORMAT "-%s", identity.cluster, rank, identity.attempt);
+    g_autofree char *directory = instance_path(call, id, err);
+    struct instance *instance;
+
+    if (!directory)
+        return false;
+    identity.rank = rank;
+    if (holds_nothing(directory)) {
+        if (!instance_make(call, &identity, directory, err))
+            return false;
+        g_ptr_array_add(made, g_strdup(directory));
+    }
+    instance = instance_read(id, directory);
+    if (!instance)
+        return error_set(err, ERR_FAILED, "%s was removed as soon as it was made", directory);
+    g_ptr_array_add(call->out.instances, instance);
+    return true;
+}
+
+static bool create_stage(struct cloud_call *call, struct error *err)
+{
+    g_autoptr(GPtrArray) made = g_ptr_array_new_with_free_func(g_free);
+    struct error ignored;
+
+    for (int64_t i = 0; i < call->in.count; i++) {
+        if (instance_create(call, call->in.identity->rank + i, made, err))
+            continue;
+        EACH(char, directory, made)
+            file_remove_tree(directory, &ignored);
+        sweep_stage(call, &ignored);
+        return false;
+    }
+    return true;
+}
+
+static bool instance_tag(const struct cloud_call *call, const struct instance *target,
+                         struct error *err)
+{
+    const struct identity *wanted = call->in.identity;
+    g_autofree char *directory = instance_path(call, target->id, err);
+    g_autoptr(json_object) tags = directory ? tags_read(directory, err) : NULL;
+    struct identity identity = { 0 };
+    bool written;
+
+    if (!tags)
+        return false;
+    EACH(char, label, call->in.dropped_labels)
+        json_object_object_del(tags, label);
+    if (wanted->labels) {
+        json_object_object_foreach(wanted->labels, key, value)
+            json_set(tags, key, json_object_get(value));
+    }
+    identity_from_tags(&identity, tags);
+    str_set(&identity.project, wanted->project);
+    str_set(&identity.owner, wanted->owner);
+    str_set(&identity.cluster, wanted->cluster);
+    identity.protect = wanted->protect;
+    written = identity_write(directory, &identity, json_get_int(tags, TAG_LAUNCHED), err);
+    members_done(identity_members, &identity);
+    return written;
+}
+
+static bool tag_stage(struct cloud_call *call, struct error *err)
+{
+    EACH(struct instance, target, call->in.targets)
+        if (!instance_tag(call, target, err))
+            return false;
+    return true;
+}
+
+/* One run of `gpuprov-agent stop`, which has ended when its standard error has. */
+struct stop {
+    struct loop *loop;
+    struct future *future;
+    pid_t pid;
+    int errors;
+    struct event *readable;
+    struct timer *deadline;
+    GString *complaint;
+};
+
+static void stop_end(struct stop *stop, const struct error *err)
+{
+    if (err->kind)
+        future_reject(stop->future, err);
+    else
+        future_resolve(stop->future, NULL, NULL);
+    timer_cancel(&stop->deadline);
+    event_free(stop->readable);
+    close(stop->errors);
+    g_string_free(stop->complaint, true);
+    g_free(stop);
+}
+
+static void stop_readable(evutil_socket_t fd, short what, void *arg)
+{
+    struct stop *stop = arg;
+    char block[COMPLAINT_BYTES_MAX];
+    ssize_t count = TEMP_FAILURE_RETRY(read(fd, block, sizeof block));
+    struct error err = { 0 };
+    int status = -1;
+
+    if (count > 0) {
+        g_string_append_len(stop->complaint, block,
+                            MIN(count, (ssize_t)(sizeof block - stop->complaint->len)));
+        return;
+    }
+    TEMP_FAILURE_RETRY(waitpid(stop->pid, &status, 0));
+    if (g_str_has_prefix(stop->complaint->str, "error: "))
+        g_string_erase(stop->complaint, 0, strlen("error: "));
+    if (status != 0)
+        error_set(&err, ERR_FAILED, "cannot stop a node: %s",
+                  stop->complaint->len ? g_strstrip(stop->complaint->str) : "the agent failed");
+    stop_end(stop, &err);
+}
+
+/* A stop can be cut short at any point, and the next one finishes it. */
+static void stop_expire(void *arg)
+{
+    struct stop *stop = arg;
+
+    stop->deadline = NULL;
+    kill(stop->pid, SIGKILL);
+    waitpid(stop->pid, NULL, WNOHANG);
+    stop_end(stop, loop_closing(stop->loop)
+                       ? &(struct error){ ERR_CANCELLED, "the program is closing" }
+                       : &(struct error){ ERR_FAILED, "stopping a node took too long" });
+}
+
+/* Ctrl-C is for the controller, which lets calls in flight finish. */
+static void stop_detach(void *unused)
+{
+    setsid();
+}
+
+static struct future *stop_send(struct cloud_call *call, void *directory, const char *page)
+{
+    struct loop *loop = call->provider->world->loop;
+    g_autofree char *program = agent_program_path();
+    const char *argv[] = { program, "stop", directory, NULL };
+    g_autoptr(GError) failure = NULL;
+    struct stop started = { .loop = loop }, *stop;
+    struct error err = { ERR_CANCELLED, "the program is closing" };
+
+    if (loop_closing(loop))
+        return future_failed(loop, &err);
+    if (!g_spawn_async_with_pipes(
+            NULL, (char **)argv, NULL,
+            G_SPAWN_DO_NOT_REAP_CHILD | G_SPAWN_STDOUT_TO_DEV_NULL | G_SPAWN_CLOEXEC_PIPES,
+            stop_detach, NULL, &started.pid, NULL, NULL, &started.errors, &failure)) {
+        error_set(&err, ERR_FAILED, "%s; gpuprov-agent belongs beside gpuprov", failure->message);
+        return future_failed(loop, &err);
+    }
+    stop = g_memdup2(&started, sizeof started);
+    stop->future = future_new(loop);
+    stop->complaint = g_string_new(NULL);
+    stop->deadline = loop_after(loop, STOP_TIMEOUT_MS, stop_expire, stop);
+    stop->readable =
+        event_new(loop_events(loop), stop->errors, EV_READ | EV_PERSIST, stop_readable, stop);
+    event_add(stop->readable, NULL);
+    return future_ref(stop->future);
+}
+
+static bool stop_next(struct cloud_call *call, struct error *err);
+
+/* A node that will not go is reported at the end, so that the others still do. */
+static bool stop_parse(struct cloud_call *call, struct cloud_reply *reply, struct error *err)
+{
+    if (reply->failure && !json_get(call->notes, "failure"))
+        json_set_string(call->notes, "failure", reply->failure->text);
+    return stop_next(call, err);
+}
+
+static bool stop_next(struct cloud_call *call, struct error *err)
+{
+    int64_t next = json_get_int(call->notes, "next");
+    const struct instance *target = array_at(call->in.targets, next);
+    char *directory = target ? instance_path(call, target->id, err) : NULL;
+
+    json_set_int(call->notes, "next", next + 1);
+    if (directory)
+        cloud_send(call, &(struct cloud_request){ stop_send, stop_parse, directory, g_free,
+                                                  .shell = true, .tolerate = TOLERATE_ALL });
+    return !target || directory;
+}
+
+static bool delete_stage(struct cloud_call *call, struct error *err)
+{
+    for (int lane = 0; lane < STOPS_AT_ONCE; lane++)
+        if (!stop_next(call, err))
+            return false;
+    return true;
+}
+
+static bool verdict_stage(struct cloud_call *call, struct error *err)
+{
+    const char *failure = json_get_string(call->notes, "failure");
+
+    return !failure || error_set(err, ERR_FAILED, "%s", failure);
+}
+
+static const struct schema local_schema = {
+    .name = "local",
+    .doc = "Nodes on this machine, each an agent with a directory of its own. It needs no account.",
+    .size = sizeof(struct provider_spec),
+    .fields = (const struct field[]){ { PROVIDER_FIELD_TYPE }, { 0 } },
+};
+
+const struct cloud_ops local_ops = {
+    .schema = &local_schema,
+    .batch_max = 10000,
+    .stages = {
+        [CLOUD_OFFERS] = (const cloud_stage[]){ offers_stage, NULL },
+        [CLOUD_LIST] = (const cloud_stage[]){ list_stage, NULL },
+        [CLOUD_CREATE] = (const cloud_stage[]){ sweep_stage, create_stage, NULL },
+        [CLOUD_TAG] = (const cloud_stage[]){ tag_stage, NULL },
+        [CLOUD_DELETE] = (const cloud_stage[]){ delete_stage, verdict_stage, sweep_stage, NULL },
+        [CLOUD_CLEANUP] = (const cloud_stage[]){ sweep_stage, NULL },
+    },
+};

@@ -1,0 +1,126 @@
+#include "reconcile/agent/agent.h"
+
+#include <event2/event.h>
+#include <signal.h>
+#include <sys/utsname.h>
+
+#include "base/file.h"
+#include "reconcile/agent/command.h"
+#include "reconcile/agent/config.h"
+#include "reconcile/agent/home.h"
+#include "reconcile/agent/setup.h"
+
+static bool agent_hello(struct agent *agent, struct rpc_request *request, json_object *params,
+                        struct error *err)
+{
+    json_object *result = json_object_new_object(), *setup = setup_describe(agent->home);
+    struct utsname system;
+
+    uname(&system);
+    json_set_string(result, "version", GPUPROV_VERSION);
+    json_set_string(result, "digest", agent->digest);
+    json_set_string(result, "machine", system.machine);
+    json_set_string(result, "config", json_get_string(agent->config, "digest"));
+    if (setup)
+        json_set(result, "setup", setup);
+    json_set_string(result, "work", agent->work);
+    rpc_request_reply(request, result);
+    return true;
+}
+
+static const struct {
+    const char *name;
+    agent_method *run;
+} methods[] = {
+    { "hello", agent_hello }, { "facts", agent_facts }, { "configure", agent_configure },
+    { "setup", agent_setup }, { "logs", agent_logs },   { "exec", agent_exec },
+};
+
+static bool agent_dispatch(void *agent, struct rpc_request *request, const char *method,
+                           json_object *params, struct error *err)
+{
+    for (size_t i = 0; i < G_N_ELEMENTS(methods); i++)
+        if (str_equal(methods[i].name, method))
+            return methods[i].run(agent, request, params, err);
+    return error_set(err, ERR_INVALID,
+                     "the node's agent has no call named \"%s\"; `gpuprov apply` upgrades it",
+                     method);
+}
+
+char *agent_own_digest(struct error *err)
+{
+    g_autoptr(GError) failure = NULL;
+    g_autoptr(GMappedFile) program = g_mapped_file_new("/proc/self/exe", false, &failure);
+
+    if (!program) {
+        error_set(err, ERR_FAILED, "%s", failure->message);
+        return NULL;
+    }
+    return g_compute_checksum_for_data(G_CHECKSUM_SHA256,
+                                       (const guchar *)g_mapped_file_get_contents(program),
+                                       g_mapped_file_get_length(program));
+}
+
+bool agent_can_work(const struct agent *agent, struct error *err)
+{
+    if (agent->config_fault.kind) {
+        *err = agent->config_fault;
+        return false;
+    }
+    return file_make_directory(agent->work, err);
+}
+
+static void agent_signalled(evutil_socket_t number, short what, void *arg)
+{
+    struct agent *agent = arg;
+
+    if (number == SIGCHLD)
+        commands_reap(agent);
+    else
+        agent->ending = true;
+}
+
+static bool agent_listen(struct agent *agent, struct error *err)
+{
+    struct event_base *events = loop_events(agent->loop);
+    struct event *signals[] = { evsignal_new(events, SIGCHLD, agent_signalled, agent),
+                                evsignal_new(events, SIGTERM, agent_signalled, agent) };
+    struct rpc_server *server;
+
+    for (size_t i = 0; i < G_N_ELEMENTS(signals); i++)
+        event_add(signals[i], NULL);
+    server =
+        rpc_server_new(agent->loop, agent->home, agent->account->uid, agent_dispatch, agent, err);
+    while (server && !agent->ending)
+        loop_turn(agent->loop);
+    rpc_server_free(server);
+    commands_forget(agent);
+    for (size_t i = 0; i < G_N_ELEMENTS(signals); i++)
+        event_free(signals[i]);
+    return agent->ending;
+}
+
+/* Each command takes three descriptors. The commands themselves get the login's limit back. */
+static void descriptors_allow_most(void)
+{
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+}
+
+bool agent_serve(const char *home, const struct account *account, struct error *err)
+{
+    AUTO(loop) loop = loop_new();
+    g_autofree char *work = home_path(home, HOME_WORK);
+    g_autofree char *digest = agent_own_digest(err);
+    struct agent agent = { loop, home, account, work, digest };
+    bool served;
+
+    descriptors_allow_most();
+    config_load(&agent);
+    served = digest && file_make_directory(work, err) && agent_listen(&agent, err);
+    json_object_put(agent.config);
+    g_strfreev(agent.env);
+    return served;
+}
