@@ -3,6 +3,7 @@
 #include <openssl/pem.h>
 
 #include "transports/control/ssh_key.h"
+#include "transports/control/ssh_login.h"
 
 #define ED25519_PUBLIC_BYTES 32
 #define CIPHER_BLOCK_BYTES 8
@@ -75,5 +76,7 @@ char *key_file_public(const char *path, struct error *err)
 {
     AUTO(ssh_key) key = ssh_key_load(path, err);
 
-    return key ? g_steal_pointer(&key->public_key) : NULL;
+    if (!key || (!key->text && !ssh_login_check_agent(path, key->public_key, err)))
+        return NULL;
+    return g_steal_pointer(&key->public_key);
 }

@@ -5,6 +5,7 @@
 
 #include <sys/resource.h>
 
+#include "transports/control/dial.h"
 #include "transports/control/http.h"
 
 #define OPEN_FILES_WANTED 65536
@@ -14,6 +15,9 @@ struct real_world {
     char *home;
     bool closed;
     struct http_client *http;
+    struct ssh_pool *ssh;
+    struct installer *installer;
+    struct dialer *dialer;
 };
 
 static struct future *real_http(struct world *world, const struct http_request *request)
@@ -27,12 +31,40 @@ static struct future *real_http(struct world *world, const struct http_request *
     return http_client_send(real->http, request);
 }
 
+static struct future *real_shell(struct world *world, const struct ssh_target *target,
+                                 const char *command, GBytes *input, int64_t timeout_ms)
+{
+    struct real_world *real = (struct real_world *)world;
+
+    if (real->closed)
+        return future_failed(world->loop, &ERROR_CLOSING);
+    return ssh_shell(real->ssh, target, command, input, timeout_ms);
+}
+
+static struct future *real_agent(struct world *world, const struct agent_address *address,
+                                 const struct agent_call *call)
+{
+    struct real_world *real = (struct real_world *)world;
+
+    if (real->closed)
+        return future_failed(world->loop, &ERROR_CLOSING);
+    return dialer_call(real->dialer, address, call);
+}
+
+static const char *real_agent_digest(struct world *world, const char *machine)
+{
+    return installer_digest(((struct real_world *)world)->installer, machine);
+}
+
 static void real_close(struct world *world)
 {
     struct real_world *real = (struct real_world *)world;
 
     real->closed = true;
     g_clear_pointer(&real->http, http_client_free);
+    dialer_close(real->dialer);
+    installer_close(real->installer);
+    g_clear_pointer(&real->ssh, ssh_pool_free);
 }
 
 static void real_free(struct world *world)
@@ -41,6 +73,8 @@ static void real_free(struct world *world)
 
     real_close(world);
     loop_free(world->loop);
+    dialer_free(real->dialer);
+    installer_free(real->installer);
     g_free(real->home);
     g_free(real);
 }
@@ -60,6 +94,9 @@ struct world *world_new(const char *home)
 {
     static const struct world_ops ops = {
         .http = real_http,
+        .shell = real_shell,
+        .agent = real_agent,
+        .agent_digest = real_agent_digest,
         .close = real_close,
         .free = real_free,
     };
@@ -68,16 +105,8 @@ struct world *world_new(const char *home)
     raise_open_file_limit();
     real->home = g_strdup(home);
     real->world = (struct world){ .ops = &ops, .loop = loop_new(), .home = real->home };
+    real->ssh = ssh_pool_new(&real->world);
+    real->installer = installer_new(real->world.loop, real->ssh);
+    real->dialer = dialer_new(real->world.loop, real->ssh, real->installer);
     return &real->world;
-}
-
-char *agent_program_path(void)
-{
-    const char *chosen = g_getenv("GPUPROV_AGENT");
-    g_autofree char *program = g_file_read_link("/proc/self/exe", NULL);
-    g_autofree char *folder = g_path_get_dirname(program ? program : ".");
-
-    if (chosen && *chosen)
-        return g_canonicalize_filename(chosen, NULL);
-    return g_build_filename(folder, "gpuprov-agent", NULL);
 }
