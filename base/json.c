@@ -72,6 +72,20 @@ size_t json_length(const json_object *array)
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
+json_object *json_string_or_null(const char *text)
+{
+    return text ? json_object_new_string(text) : NULL;
+}
+
+json_object *json_from_strings(const GPtrArray *texts)
+{
+    json_object *list = json_object_new_array();
+
+    EACH(const char, text, texts)
+        json_object_array_add(list, json_object_new_string(text));
+    return list;
+}
+
 void json_set(json_object *parent, const char *key, json_object *value)
 {
     json_object_object_add(parent, key, value);

@@ -28,6 +28,10 @@ bool json_get_bool(const json_object *parent, const char *key);
 json_object *json_get_object(const json_object *parent, const char *key);
 size_t json_length(const json_object *array);
 
+json_object *json_string_or_null(const char *text);
+/* An array, from a GPtrArray of strings that may be NULL. */
+json_object *json_from_strings(const GPtrArray *texts);
+
 /* Takes the value. */
 void json_set(json_object *parent, const char *key, json_object *value);
 /* A NULL value is left out. */

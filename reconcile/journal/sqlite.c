@@ -1,0 +1,405 @@
+/*
+ * sqlite.c - the journal as one SQLite file, with a lock file for each project.
+ *
+ * The file uses a rollback journal, not a write-ahead log: homes are often on NFS, where the log's
+ * shared memory does not work, and reading must go on working when the disk is full.
+ */
+#include "reconcile/journal/journal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sqlite3.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+#define APPLICATION_ID 0x67707276 /* "gprv" */
+#define BUSY_MS 30000
+
+/* Entry n takes format n to n + 1. Released entries never change. */
+static const char *const migrations[] = {
+    "CREATE TABLE records (project TEXT NOT NULL, type TEXT NOT NULL, key TEXT NOT NULL,"
+    "  address TEXT, body TEXT NOT NULL, checksum TEXT NOT NULL,"
+    "  PRIMARY KEY (project, type, key));"
+    "CREATE TABLE events (project TEXT NOT NULL, sequence INTEGER NOT NULL,"
+    "  time_ms INTEGER NOT NULL, address TEXT NOT NULL, from_state TEXT, to_state TEXT NOT NULL,"
+    "  error TEXT, PRIMARY KEY (project, sequence)) WITHOUT ROWID;",
+};
+
+#define FORMAT ((int64_t)G_N_ELEMENTS(migrations))
+
+struct store {
+    struct journal journal;
+    sqlite3 *db;
+    char *directory;
+    char *path;
+    int lock_fd;
+};
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(sqlite3_stmt, sqlite3_finalize)
+
+static bool store_damaged(const struct store *store, const char *cause, struct error *err)
+{
+    return error_set(err, ERR_FAILED,
+                     "the journal %s is damaged (%s) and was left as it is. Restore it from a "
+                     "backup, or move it aside and run `gpuprov apply --adopt` to rebuild it from "
+                     "what is running",
+                     store->path, cause);
+}
+
+static bool store_failed(const struct store *store, struct error *err)
+{
+    int code = sqlite3_errcode(store->db);
+    int cause = sqlite3_system_errno(store->db);
+
+    if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB || code == SQLITE_ERROR)
+        return store_damaged(store, sqlite3_errmsg(store->db), err);
+    if (cause && (code == SQLITE_IOERR || code == SQLITE_CANTOPEN))
+        return error_set(err, ERR_FAILED, "the journal %s: %s: %s", store->path,
+                         sqlite3_errmsg(store->db), strerror(cause));
+    return error_set(err, ERR_FAILED, "the journal %s: %s", store->path, sqlite3_errmsg(store->db));
+}
+
+static bool store_exec(struct store *store, const char *sql, struct error *err)
+{
+    return sqlite3_exec(store->db, sql, NULL, NULL, NULL) == SQLITE_OK || store_failed(store, err);
+}
+
+/* The project, if any, is bound as ?1. */
+static sqlite3_stmt *store_prepare(struct store *store, const char *sql, const char *project,
+                                   struct error *err)
+{
+    sqlite3_stmt *statement = NULL;
+
+    if (sqlite3_prepare_v2(store->db, sql, -1, &statement, NULL) != SQLITE_OK)
+        store_failed(store, err);
+    else if (project)
+        sqlite3_bind_text(statement, 1, project, -1, SQLITE_STATIC);
+    return statement;
+}
+
+/* Steps to the next row. At the end it returns false and leaves err alone. */
+static bool store_step(struct store *store, sqlite3_stmt *statement, struct error *err)
+{
+    int code;
+
+    if (!statement)
+        return false;
+    code = sqlite3_step(statement);
+    if (code != SQLITE_ROW && code != SQLITE_DONE)
+        store_failed(store, err);
+    return code == SQLITE_ROW;
+}
+
+static const char *column_text(sqlite3_stmt *statement, int column)
+{
+    return (const char *)sqlite3_column_text(statement, column);
+}
+
+/* Runs a statement that gives no rows, with texts bound from parameter `first` on. */
+static bool store_write(struct store *store, sqlite3_stmt *statement, int first,
+                        const char *const *texts, int count, struct error *err)
+{
+    bool done;
+
+    if (!statement)
+        return false;
+    for (int i = 0; i < count; i++)
+        sqlite3_bind_text(statement, first + i, texts[i], -1, SQLITE_STATIC);
+    done = sqlite3_step(statement) == SQLITE_DONE || store_failed(store, err);
+    sqlite3_reset(statement);
+    return done;
+}
+
+static bool store_number(struct store *store, const char *sql, const char *project, int64_t *number,
+                         struct error *err)
+{
+    g_autoptr(sqlite3_stmt) statement = store_prepare(store, sql, project, err);
+
+    if (!store_step(store, statement, err))
+        return false;
+    *number = sqlite3_column_int64(statement, 0);
+    return true;
+}
+
+static bool store_end(struct store *store, bool good, struct error *err)
+{
+    if (good && store_exec(store, "COMMIT", err))
+        return true;
+    sqlite3_exec(store->db, "ROLLBACK", NULL, NULL, NULL);
+    return false;
+}
+
+static bool store_migrate(struct store *store, struct error *err)
+{
+    g_autofree char *stamp = g_strdup_printf("PRAGMA application_id = %d; PRAGMA user_version = %d",
+                                             APPLICATION_ID, (int)FORMAT);
+    int64_t format = 0;
+    bool good = store_exec(store, "BEGIN IMMEDIATE", err) &&
+                store_number(store, "PRAGMA user_version", NULL, &format, err);
+
+    while (good && format < FORMAT)
+        good = store_exec(store, migrations[format++], err);
+    return store_end(store, good && store_exec(store, stamp, err), err);
+}
+
+static bool store_connect(struct store *store, const char *path, struct error *err)
+{
+    if (sqlite3_open_v2(path, &store->db, SQLITE_OPEN_READWRITE, NULL) != SQLITE_OK)
+        return store_failed(store, err);
+    sqlite3_busy_timeout(store->db, BUSY_MS);
+    return store_exec(store, "PRAGMA synchronous = EXTRA", err);
+}
+
+/* The journal appears whole, so an empty file under its name is damage and never a new start. */
+static bool store_create(struct store *store, struct error *err)
+{
+    g_autofree char *draft = g_strconcat(store->path, ".XXXXXX", NULL);
+    bool good;
+    int fd;
+
+    if (!file_make_directory(store->directory, err))
+        return false;
+    fd = g_mkstemp_full(draft, O_RDWR | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return error_errno(err, "cannot make the journal %s", store->path);
+    close(fd);
+    good = store_connect(store, draft, err) && store_migrate(store, err);
+    sqlite3_close(g_steal_pointer(&store->db));
+    if (good && link(draft, store->path) != 0 && errno != EEXIST)
+        good = error_errno(err, "cannot make the journal %s", store->path);
+    unlink(draft);
+    return good;
+}
+
+static bool store_verify(struct store *store, struct error *err)
+{
+    g_autoptr(sqlite3_stmt) check = NULL;
+    int64_t id = 0, format = 0;
+
+    if (!store_number(store, "PRAGMA application_id", NULL, &id, err) ||
+        !store_number(store, "PRAGMA user_version", NULL, &format, err))
+        return false;
+    if (id != APPLICATION_ID || format < 1)
+        return store_damaged(store, "it is empty, or another program's file", err);
+    if (format > FORMAT)
+        return error_set(
+            err, ERR_FAILED,
+            "the journal %s has format %d, and this gpuprov reads up to %d; upgrade it",
+            store->path, (int)format, (int)FORMAT);
+    check = store_prepare(store, "PRAGMA integrity_check(1)", NULL, err);
+    if (!store_step(store, check, err))
+        return false;
+    if (!str_equal(column_text(check, 0), "ok"))
+        return store_damaged(store, "it fails SQLite's integrity check", err);
+    sqlite3_reset(check);
+    return format == FORMAT || store_migrate(store, err);
+}
+
+static void store_unlock(struct journal *journal)
+{
+    struct store *store = (struct store *)journal;
+
+    if (store->lock_fd >= 0)
+        close(store->lock_fd);
+    store->lock_fd = -1;
+}
+
+static void store_close(struct journal *journal)
+{
+    struct store *store = (struct store *)journal;
+
+    sqlite3_close(store->db);
+    store_unlock(journal);
+    g_free(store->directory);
+    g_free(store->path);
+    g_free(store);
+}
+
+static struct journal *store_open(const char *location, bool create, struct error *err)
+{
+    struct store *store = g_new(struct store, 1);
+    bool missing, good;
+
+    *store = (struct store){
+        .journal.ops = &sqlite_journal_ops,
+        .directory = g_strdup(location),
+        .path = g_build_filename(location, "journal.db", NULL),
+        .lock_fd = -1,
+    };
+    missing = access(store->path, F_OK) != 0 && errno == ENOENT;
+    if (missing && !create)
+        good = store_connect(store, ":memory:", err) && store_migrate(store, err);
+    else
+        good = (!missing || store_create(store, err)) && store_connect(store, store->path, err) &&
+               store_verify(store, err);
+    if (good)
+        return &store->journal;
+    store_close(&store->journal);
+    return NULL;
+}
+
+static bool store_projects(struct journal *journal, bool prefer_live, GPtrArray *names,
+                           struct error *err)
+{
+    struct store *store = (struct store *)journal;
+    g_autoptr(sqlite3_stmt) query = store_prepare(
+        store,
+        "SELECT DISTINCT project FROM records WHERE NOT ?1 OR address IS NOT NULL OR NOT"
+        " EXISTS (SELECT 1 FROM records WHERE address IS NOT NULL) ORDER BY project",
+        NULL, err);
+
+    if (query)
+        sqlite3_bind_int(query, 1, prefer_live);
+    while (store_step(store, query, err))
+        g_ptr_array_add(names, g_strdup(column_text(query, 0)));
+    return !err->kind;
+}
+
+static bool store_lock(struct journal *journal, const char *project, const char *holder,
+                       struct error *err)
+{
+    struct store *store = (struct store *)journal;
+    g_autofree char *path = g_strdup_printf("%s/%s.lock", store->directory, project);
+    char other[512] = "";
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+
+    if (fd < 0)
+        return error_errno(err, "cannot open %s", path);
+    if (flock(fd, LOCK_EX | LOCK_NB) == 0) {
+        store->lock_fd = fd;
+        return pwrite(fd, holder, strlen(holder) + 1, 0) > 0 ||
+               error_errno(err, "cannot write %s", path);
+    }
+    if (errno != EWOULDBLOCK)
+        error_errno(err, "cannot lock %s", path);
+    else
+        error_set(err, ERR_BUSY, "project %s is held by %s", project,
+                  read(fd, other, sizeof other - 1) > 0 ? other : "a run that is just starting");
+    close(fd);
+    return false;
+}
+
+/* SQLite notices damage to its own structure, but not a changed byte inside a row. */
+static char *row_checksum(const char *project, const struct row *row)
+{
+    g_autofree char *all = g_strjoin("\n", project, row->type, row->key,
+                                     row->address ? row->address : "", row->body, NULL);
+
+    return g_compute_checksum_for_string(G_CHECKSUM_MD5, all, -1);
+}
+
+static bool store_load(struct journal *journal, const char *project, row_fn visit, void *arg,
+                       struct error *err)
+{
+    struct store *store = (struct store *)journal;
+    g_autoptr(sqlite3_stmt) query = store_prepare(store,
+                                                  "SELECT type, key, address, body, checksum FROM"
+                                                  " records WHERE project = ?1 ORDER BY type, key",
+                                                  project, err);
+
+    while (store_step(store, query, err)) {
+        struct row row = { column_text(query, 0), column_text(query, 1), column_text(query, 2),
+                           column_text(query, 3) };
+        g_autofree char *checksum = row_checksum(project, &row);
+
+        if (!str_equal(checksum, column_text(query, 4)))
+            return store_damaged(store, "a record does not match its checksum", err);
+        if (!visit(arg, &row, err))
+            return error_prefix(err, "the journal %s", store->path);
+    }
+    return !err->kind;
+}
+
+static bool store_put_rows(struct store *store, const char *project, const GArray *rows,
+                           struct error *err)
+{
+    g_autoptr(sqlite3_stmt) put =
+        store_prepare(store,
+                      "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (project,"
+                      " type, key) DO UPDATE SET address = ?4, body = ?5, checksum = ?6",
+                      project, err);
+    g_autoptr(sqlite3_stmt) drop = store_prepare(
+        store, "DELETE FROM records WHERE project = ?1 AND type = ?2 AND key = ?3", project, err);
+
+    for (guint i = 0; i < rows->len; i++) {
+        const struct row *row = &g_array_index(rows, struct row, i);
+        g_autofree char *checksum = row_checksum(project, row);
+        const char *texts[] = { row->type, row->key, row->address, row->body, checksum };
+
+        if (!store_write(store, row->body ? put : drop, 2, texts, row->body ? 5 : 2, err))
+            return false;
+    }
+    return true;
+}
+
+static bool store_put_events(struct store *store, const char *project, const GArray *events,
+                             struct error *err)
+{
+    g_autoptr(sqlite3_stmt) put = store_prepare(
+        store, "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)", project, err);
+    g_autoptr(sqlite3_stmt) prune = store_prepare(
+        store, "DELETE FROM events WHERE project = ?1 AND sequence <= ?2", project, err);
+    int64_t sequence = 0;
+
+    if (!put || !prune ||
+        !store_number(store, "SELECT max(sequence) FROM events WHERE project = ?1", project,
+                      &sequence, err))
+        return false;
+    for (guint i = 0; i < events->len; i++) {
+        const struct event *event = &g_array_index(events, struct event, i);
+        const char *texts[] = { event->address, event->from, event->to, event->error };
+
+        sqlite3_bind_int64(put, 2, ++sequence);
+        sqlite3_bind_int64(put, 3, event->time_ms);
+        if (!store_write(store, put, 4, texts, G_N_ELEMENTS(texts), err))
+            return false;
+    }
+    sqlite3_bind_int64(prune, 2, sequence - JOURNAL_EVENTS_MAX);
+    return store_write(store, prune, 0, NULL, 0, err);
+}
+
+static bool store_commit(struct journal *journal, const char *project, const GArray *rows,
+                         const GArray *events, struct error *err)
+{
+    struct store *store = (struct store *)journal;
+
+    g_assert(store->lock_fd >= 0);
+    return store_end(store,
+                     store_exec(store, "BEGIN IMMEDIATE", err) &&
+                         store_put_rows(store, project, rows, err) &&
+                         store_put_events(store, project, events, err),
+                     err);
+}
+
+static bool store_events(struct journal *journal, const char *project, int64_t after,
+                         event_fn visit, void *arg, struct error *err)
+{
+    struct store *store = (struct store *)journal;
+    g_autoptr(sqlite3_stmt) query =
+        store_prepare(store,
+                      "SELECT sequence, time_ms, address, from_state, to_state, error FROM events"
+                      " WHERE project = ?1 AND sequence > ?2 ORDER BY sequence",
+                      project, err);
+
+    if (query)
+        sqlite3_bind_int64(query, 2, after);
+    while (store_step(store, query, err))
+        visit(arg, &(struct event){ sqlite3_column_int64(query, 0), sqlite3_column_int64(query, 1),
+                                    column_text(query, 2), column_text(query, 3),
+                                    column_text(query, 4), column_text(query, 5) });
+    return !err->kind;
+}
+
+const struct journal_ops sqlite_journal_ops = {
+    .open = store_open,
+    .close = store_close,
+    .projects = store_projects,
+    .lock = store_lock,
+    .unlock = store_unlock,
+    .load = store_load,
+    .commit = store_commit,
+    .events = store_events,
+};
