@@ -1,0 +1,193 @@
+/*
+ * create.c - one create request, for nodes of one attempt with consecutive ranks.
+ *
+ *   LOOKING -> SENDING -> DONE
+ *      ^---------+------> VERIFYING -> FAILED
+ *
+ * 1. That a create may have been sent is committed before it is sent.
+ * 2. With no reply, it is sent again only once a listing past the provider's lag shows nothing,
+ *    and then with the same token.
+ * 3. A refusal is checked against a listing too, since a provider may refuse and still create.
+ */
+#include "reconcile/cluster/fleet.h"
+
+#define SENDS_MAX 3
+
+enum {
+    CREATE_LOOKING = 1,
+    CREATE_SENDING,
+    CREATE_VERIFYING,
+    CREATE_DONE,
+    CREATE_FAILED,
+};
+
+struct creation {
+    GPtrArray *nodes;
+    struct node *first;
+    char *token;
+    unsigned sends;
+    struct error failure;
+};
+
+static int64_t creation_now_ms(const struct creation *creation)
+{
+    return loop_now_ms(creation->first->cluster->fleet->engine->loop);
+}
+
+/* Gives each node the instance that the last listing has for it, and counts those with one. */
+static guint creation_bind(struct creation *creation)
+{
+    guint bound = 0;
+
+    EACH(struct node, node, creation->nodes) {
+        const struct instance *instance;
+
+        node_presence(node, &instance);
+        if (!node->instance_id && instance && instance->state != INSTANCE_UNREACHABLE)
+            node_learn(node, instance);
+        bound += node->instance_id != NULL;
+    }
+    return bound;
+}
+
+static void creation_mark(struct creation *creation, bool sent, int64_t doubt_ms)
+{
+    EACH(struct node, node, creation->nodes) {
+        node->sent = sent;
+        node->doubt_ms = doubt_ms;
+        node_acted(node);
+        node_touch(node);
+    }
+}
+
+static struct step creation_fail(struct task *task, const struct error *err)
+{
+    return step_fail_to(task, CREATE_FAILED, err->kind, err->text);
+}
+
+static struct step create_looking(struct task *task)
+{
+    struct creation *creation = task->data;
+    guint bound = creation_bind(creation);
+
+    if (bound == creation->nodes->len)
+        return step_next(CREATE_DONE);
+    if (creation->first->sent && !creation->first->doubt_ms)
+        creation_mark(creation, true, creation_now_ms(creation));
+    EACH(struct node, node, creation->nodes) {
+        const struct instance *instance;
+
+        if (node->sent && !node->instance_id &&
+            (!node_listing_is_fresh(node) || node_presence(node, &instance) != PRESENCE_ABSENT))
+            return place_look(node->place, "the outcome of a create that got no reply");
+    }
+    if (bound)
+        return creation_fail(task,
+                             &(struct error){ ERR_CAPACITY, "only some of the nodes were made" });
+    if (creation->sends == SENDS_MAX)
+        return creation_fail(task, &creation->failure);
+    EACH(struct node, node, creation->nodes) {
+        if (node->sent)
+            tombstone_add(node); /* If the first one turns up after all, it is one too many. */
+        node_move(node, NODE_CREATING);
+    }
+    creation_mark(creation, true, 0);
+    return step_next(CREATE_SENDING);
+}
+
+static struct step create_sent(struct task *task, struct future *call)
+{
+    struct creation *creation = task->data;
+    const struct cloud_output *out = future_value(call);
+    const struct error *err = future_error(call);
+    enum error_kind kind = err ? err->kind : ERR_NONE;
+
+    creation_mark(creation, true, creation_now_ms(creation));
+    EACH(const struct instance, instance, out ? out->instances : NULL) {
+        int64_t index = instance->identity.rank - creation->first->identity.rank;
+
+        if (index >= 0 && index < creation->nodes->len)
+            node_learn(creation->nodes->pdata[index], instance);
+    }
+    if (err)
+        creation->failure = *err;
+    if (!err || kind == ERR_OUTCOME_UNKNOWN || kind == ERR_CANCELLED)
+        return step_next(CREATE_LOOKING);
+    if (kind != ERR_UNAVAILABLE && kind != ERR_UNREACHABLE && kind != ERR_THROTTLED)
+        return step_next(CREATE_VERIFYING);
+    creation_mark(creation, false, 0);
+    return creation_fail(task, err);
+}
+
+static struct step create_sending(struct task *task)
+{
+    struct creation *creation = task->data;
+    struct node *first = creation->first;
+    struct cloud_input input = {
+        .identity = &first->identity,
+        .candidate = node_fit(first, NULL),
+        .offer = &first->offer,
+        .prepared = first->cluster->prepared,
+        .count = creation->nodes->len,
+        .token = creation->token,
+        .private_only = first->cluster->want->ssh->address == ADDRESS_PRIVATE,
+    };
+
+    creation->sends++;
+    return step_call(place_call(first->place, CLOUD_CREATE, input, NULL), create_sent,
+                     "the provider to create it");
+}
+
+/* If even the listing fails, the refusal is believed. The sweep knows the attempt regardless. */
+static struct step create_verified(struct task *task, struct future *listing)
+{
+    struct creation *creation = task->data;
+
+    creation_bind(creation);
+    creation_mark(creation, false, 0);
+    return creation_fail(task, &creation->failure);
+}
+
+static struct step create_verifying(struct task *task)
+{
+    struct creation *creation = task->data;
+    struct place *place = creation->first->place;
+    const char *what = "a listing, to be sure that nothing was made";
+    int64_t lag_ms = creation->first->doubt_ms + place->provider->ops->listing_lag_ms -
+                     creation_now_ms(creation);
+
+    if (lag_ms > 0 || place->refresh)
+        return step_wait(what, MAX(lag_ms, 10));
+    return step_look(place_refresh(place, false), create_verified, what);
+}
+
+static const struct state create_states[] = {
+    [CREATE_LOOKING] = { "looking", create_looking },
+    [CREATE_SENDING] = { "sending", create_sending },
+    [CREATE_VERIFYING] = { "verifying", create_verifying },
+    [CREATE_DONE] = { "done", .outcome = OUTCOME_DONE },
+    [CREATE_FAILED] = { "failed", .outcome = OUTCOME_FAILED },
+};
+
+static const struct machine create_machine = { MACHINE(create_states), .quiet = true };
+
+static void creation_free(void *pointer)
+{
+    struct creation *creation = pointer;
+
+    g_ptr_array_unref(creation->nodes);
+    g_free(creation->token);
+    g_free(creation);
+}
+
+struct task create_task(GPtrArray *nodes)
+{
+    struct creation *creation = g_new0(struct creation, 1);
+
+    creation->nodes = nodes;
+    creation->first = nodes->pdata[0];
+    creation->token = g_strdelimit(identity_claim(&creation->first->identity), "/", '-');
+    error_set(&creation->failure, ERR_FAILED, "the provider's reply named no instance");
+    return (struct task){ &create_machine, CREATE_LOOKING, creation->first->record.address,
+                          .data = creation, .data_free = creation_free };
+}

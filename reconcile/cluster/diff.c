@@ -1,0 +1,314 @@
+/*
+ * diff.c - the plan for every cluster, and within one the nodes that must go.
+ *
+ * Within a cluster, tasks run in this order:
+ *
+ *   record the spec -> remove leaks and surplus -> launch -> tell the other nodes
+ *                                                     +----> remove what was replaced
+ */
+#include "reconcile/cluster/diff.h"
+
+struct action *draft_action(struct draft *draft, const char *address, struct action action)
+{
+    const struct cluster_spec *want = draft->cluster->want;
+    bool lifting = want && spec_given(want, "protect") && !want->protect;
+    bool removes = action.op == OP_DELETE || action.op == OP_REPLACE;
+
+    action.kind = &cluster_kind;
+    action.resource = draft->cluster->record.address;
+    action.address = address;
+    if (removes && draft->protected && !action.hold) {
+        action.destroys = true;
+        action.hold = HOLD_REFUSED;
+        action.hold_reason = lifting
+                                 ? "it is protected until this apply has lifted that; apply again"
+                                 : "it is protected; apply `protect: false` to the cluster first";
+    }
+    return plan_add(draft->plan, &action);
+}
+
+struct task *draft_build(struct draft *draft, struct task from)
+{
+    struct task *task = plan_build(draft->plan, draft->cluster->record.address, &from);
+
+    task_needs(task, draft->record);
+    return task;
+}
+
+struct task *draft_remove(struct draft *draft, struct task task)
+{
+    return plan_remove(draft->plan, draft->cluster->record.address, &task);
+}
+
+/* Nothing is made in a node's place until that node is gone. */
+static void draft_clear_first(struct draft *draft, const struct node *node, struct action *action)
+{
+    int64_t rank = node->identity.rank;
+
+    task_after(draft->removed, action->task);
+    if (rank >= draft->cluster->size ||
+        (node->role == ROLE_SURPLUS && draft->cluster->holders[rank]))
+        return;
+    if (!draft->clearing->pdata[rank])
+        draft->clearing->pdata[rank] = g_ptr_array_new();
+    g_ptr_array_add(draft->clearing->pdata[rank], action);
+}
+
+static void draft_teardown(struct draft *draft, struct node *node, struct action from,
+                           enum teardown_way way)
+{
+    struct action *action;
+
+    from.subject = node->record.key;
+    node_cost(node, &from.cost, -1);
+    action = draft_action(draft, node->record.address, from);
+    if (!action->hold) {
+        action->task = draft_remove(draft, teardown_task(node, way));
+        draft->members_change |= node->record.stored;
+    }
+    draft->keeps_nodes |= action->hold;
+    draft_clear_first(draft, node, action);
+}
+
+static const char *surplus_reason(const struct draft *draft, const struct node *node)
+{
+    const struct cluster *cluster = draft->cluster;
+
+    if (!node->record.stored)
+        return plan_text(draft->plan, "%s is not in the journal, and the spec has no room for it",
+                         node->instance_id);
+    if (draft->engine->options.goal == GOAL_NOTHING)
+        return "the project is being destroyed";
+    if (!cluster->want)
+        return "the cluster is no longer in the spec";
+    if (node->identity.rank < cluster->size)
+        return "another node has its rank";
+    return plan_text(draft->plan, "the cluster shrinks to %d", (int)cluster->size);
+}
+
+static const char *leaving_reason(const struct node *node)
+{
+    if (node->doomed)
+        return str_equal(node->record.state, "leaked") ? "it leaked" : "its teardown did not end";
+    return node->launching ? "its launch is no longer wanted"
+                           : "it is left from an abandoned attempt";
+}
+
+static void draft_lost(struct draft *draft, struct node *node)
+{
+    const struct instance *instance;
+    struct action action = { OP_CLEANUP, .destroys = node->place->key_changed };
+
+    node_presence(node, &instance);
+    if (node->place->key_changed)
+        action.reason = "every node is missing and the key has changed: is this another account?";
+    else if (instance && instance->reason)
+        action.reason = plan_text(draft->plan, "it is gone: %s", instance->reason);
+    else
+        action.reason = "it is gone";
+    draft_teardown(draft, node, action, TEARDOWN_CONFIRM);
+}
+
+static void draft_unseen(struct draft *draft, struct node *node)
+{
+    const struct cluster *cluster = draft->cluster;
+    bool wanted =
+        draft->engine->options.goal == GOAL_SWEEP ||
+        (node->identity.rank < cluster->size && cluster->holders[node->identity.rank] == node);
+    const char *reason = node_unseen_reason(node);
+
+    if (addresses_cover(draft->engine->options.forget, node->record.address)) {
+        draft_teardown(draft, node,
+                       (struct action){ OP_DELETE, .destroys = true,
+                                        .reason = "--forget: it is dropped from the journal, and "
+                                                  "left as it is" },
+                       TEARDOWN_FORGET);
+        return;
+    }
+    if (node->place->known)
+        g_ptr_array_add(draft->plan->problems,
+                        g_strdup_printf("%s: %s", node->record.address, reason));
+    if (!wanted || node->doomed)
+        draft_teardown(draft, node,
+                       (struct action){ node->doomed ? OP_CLEANUP : OP_DELETE,
+                                        .reason = node->doomed ? leaving_reason(node)
+                                                               : surplus_reason(draft, node),
+                                        .hold = HOLD_REFUSED,
+                                        .hold_reason = "its provider cannot see it" },
+                       TEARDOWN_DELETE);
+}
+
+static void draft_foreign(struct draft *draft, struct node *node)
+{
+    const struct instance *instance;
+    const char *owner, *reason;
+    bool taken;
+
+    node_presence(node, &instance);
+    owner = instance->identity.owner ? instance->identity.owner : "nobody";
+    reason = plan_text(draft->plan, "it belongs to owner %s, and this is owner %s", owner,
+                       draft->engine->owner);
+    taken = node->record.stored && !str_equal(owner, node->identity.owner);
+    if (taken && !draft->cluster->want) {
+        draft_teardown(
+            draft, node,
+            (struct action){
+                OP_CLEANUP, .reason = plan_text(draft->plan,
+                                                "owner %s adopted it; it is left running", owner) },
+            TEARDOWN_FORGET);
+    } else if (draft->cluster->want || node->record.stored) {
+        draft->keeps_nodes = true;
+        draft_action(draft, node->record.address,
+                     (struct action){ OP_ADOPT, .reason = reason, .hold = HOLD_REFUSED,
+                                      .hold_reason = "take it over with --adopt, or use another "
+                                                     "project name" });
+    } else {
+        g_ptr_array_add(draft->plan->warnings,
+                        g_strdup_printf("%s is left alone: %s", node->record.address, reason));
+    }
+}
+
+static void draft_removal(struct draft *draft, struct node *node)
+{
+    switch (node->role) {
+    case ROLE_LEAVING:
+        draft_teardown(draft, node, (struct action){ OP_CLEANUP, .reason = leaving_reason(node) },
+                       TEARDOWN_DELETE);
+        break;
+    case ROLE_SURPLUS:
+        draft_teardown(draft, node,
+                       (struct action){ OP_DELETE, .reason = surplus_reason(draft, node),
+                                        .destroys = node->was_ready },
+                       TEARDOWN_DELETE);
+        break;
+    case ROLE_LOST:
+        draft_lost(draft, node);
+        break;
+    case ROLE_UNSEEN:
+        draft_unseen(draft, node);
+        break;
+    case ROLE_FOREIGN:
+        draft_foreign(draft, node);
+        break;
+    default:
+        break;
+    }
+}
+
+/* Its replacement was approved when it was launched. */
+static void draft_superseded(struct draft *draft, struct node *node)
+{
+    struct action from = { OP_DELETE, .subject = node->record.key,
+                           .reason = "it has been replaced" };
+    struct action *action;
+
+    node_cost(node, &from.cost, -1);
+    if (!node->successor->was_ready && !node->successor->task) {
+        from.hold = HOLD_FAILED;
+        from.hold_reason = "its replacement is not ready";
+    }
+    action = draft_action(draft, node->record.address, from);
+    if (action->hold)
+        return;
+    action->task = draft_remove(draft, teardown_task(node, TEARDOWN_DELETE));
+    task_needs(action->task, node->successor->task);
+}
+
+static bool cluster_has_conflict(const struct cluster *cluster)
+{
+    EACH(const struct node, node, cluster->nodes)
+        if (node->role == ROLE_FOREIGN)
+            return true;
+    return false;
+}
+
+static void draft_forget(struct draft *draft)
+{
+    struct cluster *cluster = draft->cluster;
+    const GPtrArray *actions = draft->plan->actions;
+    struct action *action = NULL;
+    struct task *task;
+
+    if (!cluster->nodes->len) {
+        action = draft_action(draft, cluster->record.address,
+                              (struct action){ OP_CLEANUP, .reason = "it has no nodes left" });
+        if (action->hold)
+            return;
+    }
+    task = draft_remove(draft, forget_task(cluster));
+    for (guint i = draft->first_action; i < actions->len; i++)
+        task_needs(task, ((const struct action *)actions->pdata[i])->task);
+    if (action)
+        action->task = task;
+}
+
+static void clearing_free(void *actions)
+{
+    if (actions)
+        g_ptr_array_unref(actions);
+}
+
+static void cluster_diff(struct cluster *cluster, struct plan *plan)
+{
+    const struct engine *engine = cluster->fleet->engine;
+    g_autoptr(GPtrArray) clearing = g_ptr_array_new_with_free_func(clearing_free);
+    struct draft draft = { plan, cluster, engine, .clearing = clearing,
+                           .first_action = plan->actions->len };
+    bool builds = cluster->want && !cluster_has_conflict(cluster);
+
+    draft.protected = cluster_is_protected(cluster) || (cluster->want && cluster->want->protect);
+    draft.removed = executor_add(plan->executor, &(struct task){ 0 });
+    g_ptr_array_set_size(clearing, (int)cluster->size);
+    EACH(struct node, node, cluster->nodes) {
+        if (engine_targets(engine, node->record.address, false))
+            draft_removal(&draft, node);
+        else
+            draft.keeps_nodes = true;
+    }
+    if (builds) {
+        draft.record = draft_build(&draft, record_task(cluster));
+        draft_growth(&draft);
+        draft_drift(&draft);
+        EACH(struct node, node, cluster->nodes)
+            if (node->role == ROLE_SUPERSEDED &&
+                engine_targets(engine, node->record.address, false))
+                draft_superseded(&draft, node);
+    } else if (!cluster->want && cluster->record.stored && !draft.keeps_nodes &&
+               engine->options.goal != GOAL_SWEEP) {
+        draft_forget(&draft);
+    }
+}
+
+/* A place that cannot be read matters if anything of ours is, or could be, there. */
+static void place_diff(const struct place *place, struct plan *plan)
+{
+    const struct engine *engine = place->fleet->engine;
+    bool matters =
+        place->occupied || engine->options.goal == GOAL_SWEEP ||
+        (place->wanted && engine->options.goal == GOAL_NOTHING && engine->owner_is_shared);
+
+    if (place->known)
+        return;
+    plan->partial |= place->wanted;
+    g_ptr_array_add(matters ? plan->problems : plan->warnings,
+                    g_strdup_printf("%s could not be read: %s", place->label, place->err.text));
+}
+
+void fleet_diff(void *state, struct plan *plan)
+{
+    struct fleet *fleet = state;
+    struct cost cost;
+
+    EACH(struct cluster, cluster, fleet->clusters)
+        cluster_survey(cluster);
+    cost = fleet_cost(fleet);
+    cost_merge(&plan->before, &cost);
+    EACH(const char, problem, fleet->problems)
+        g_ptr_array_add(plan->problems, g_strdup(problem));
+    EACH(const struct place, place, fleet->places)
+        place_diff(place, plan);
+    EACH(struct cluster, cluster, fleet->clusters)
+        if (engine_targets(fleet->engine, cluster->record.address, true))
+            cluster_diff(cluster, plan);
+    sweep_diff(fleet, plan);
+}

@@ -1,0 +1,33 @@
+/*
+ * diff.h - the plan of one cluster while it is being made, in diff.c, growth.c and drift.c.
+ */
+#pragma once
+
+#include "reconcile/cluster/fleet.h"
+
+struct draft {
+    struct plan *plan;
+    struct cluster *cluster;
+    const struct engine *engine;
+    bool protected;
+    struct task *record;  /* stores the spec, before anything is built */
+    struct task *removed; /* a gate: the nodes that go before any launch have gone, or leaked */
+    struct task *launch;
+    GPtrArray *clearing; /* by rank: NULL, or the actions that must be done before its launch */
+    guint first_action;  /* the index in the plan of the cluster's first */
+    bool keeps_nodes;    /* some node is not being removed */
+    bool members_change;
+    bool replacing;
+};
+
+/* Fills in what every action on a node has, and refuses one that `protect` forbids. */
+struct action *draft_action(struct draft *draft, const char *address, struct action action);
+struct task *draft_build(struct draft *draft, struct task task);
+struct task *draft_remove(struct draft *draft, struct task task);
+
+/* growth.c: creates and replacements. */
+void draft_growth(struct draft *draft);
+/* drift.c: adoptions, and all that changes in place. */
+void draft_drift(struct draft *draft);
+/* Appends how the spec differs from what was last applied. */
+void settings_changes(const struct cluster *cluster, json_object *changes, bool omit_placement);

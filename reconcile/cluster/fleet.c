@@ -1,0 +1,426 @@
+/*
+ * fleet.c - the kind's records, joined with the spec into clusters, nodes and places.
+ *
+ * The member tables below are the stored format.
+ */
+#include "reconcile/cluster/fleet.h"
+
+#include <string.h>
+
+static void cluster_done(void *record)
+{
+    struct cluster *cluster = record;
+
+    cluster_changed(cluster);
+    spec_object_free(cluster->had);
+    g_clear_pointer(&cluster->nodes, g_ptr_array_unref);
+    g_clear_pointer(&cluster->choices, g_array_unref);
+    g_clear_pointer(&cluster->no_offers, g_ptr_array_unref);
+    g_free(cluster->holders);
+    g_free(cluster->public_key);
+}
+
+static const struct member cluster_stored[] = {
+    { MEMBER(cluster, applied, MEMBER_JSON) },  { MEMBER(cluster, secrets, MEMBER_JSON) },
+    { MEMBER(cluster, protect, MEMBER_BOOL) },  { MEMBER(cluster, tried, MEMBER_JSON) },
+    { MEMBER(cluster, prepared, MEMBER_JSON) }, { 0 },
+};
+
+static void node_done(void *record)
+{
+    future_free(((struct node *)record)->probe);
+}
+
+static const struct member node_stored[] = {
+    { MEMBER(node, identity, MEMBER_STRUCT), .members = identity_members },
+    { MEMBER(node, place_key, MEMBER_STRING) },
+    { MEMBER(node, choice, MEMBER_STRING) },
+    { MEMBER(node, offer, MEMBER_STRUCT), .members = offer_members },
+    { MEMBER(node, access, MEMBER_STRUCT), .members = access_members },
+    { MEMBER(node, instance_id, MEMBER_STRING) },
+    { MEMBER(node, key_file, MEMBER_STRING) },
+    { MEMBER(node, replaces, MEMBER_STRING) },
+    { MEMBER(node, facts, MEMBER_JSON) },
+    { MEMBER(node, created_ms, MEMBER_INT) },
+    { MEMBER(node, launching, MEMBER_BOOL) },
+    { MEMBER(node, sent, MEMBER_BOOL) },
+    { MEMBER(node, doubt_ms, MEMBER_INT) },
+    { MEMBER(node, was_ready, MEMBER_BOOL) },
+    { MEMBER(node, doomed, MEMBER_BOOL) },
+    { 0 },
+};
+
+static void place_done(void *record)
+{
+    struct place *place = record;
+
+    g_free(place->label);
+    g_clear_pointer(&place->ids, g_ptr_array_unref);
+    g_clear_pointer(&place->kept, g_ptr_array_unref);
+    g_clear_pointer(&place->sides, g_ptr_array_unref);
+    g_clear_pointer(&place->by_id, g_hash_table_unref);
+    g_clear_pointer(&place->by_claim, g_hash_table_unref);
+    g_clear_pointer(&place->batches, g_hash_table_unref);
+    future_free(place->listing);
+    future_free(place->refresh);
+}
+
+static const struct member place_stored[] = {
+    { MEMBER(place, provider_name, MEMBER_STRING) }, { MEMBER(place, type, MEMBER_STRING) },
+    { MEMBER(place, region, MEMBER_STRING) },        { MEMBER(place, settings, MEMBER_JSON) },
+    { MEMBER(place, endpoint, MEMBER_STRING) },      { MEMBER(place, account, MEMBER_STRING) },
+    { MEMBER(place, credential, MEMBER_STRING) },    { 0 },
+};
+
+static const struct member nothing_stored[] = { { 0 } };
+
+const struct record_type cluster_type = { "cluster", sizeof(struct cluster), cluster_stored,
+                                          cluster_done };
+const struct record_type node_type = { "node", sizeof(struct node), node_stored, node_done };
+const struct record_type place_type = { "place", sizeof(struct place), place_stored, place_done };
+const struct record_type tombstone_type = { "tombstone", sizeof(struct tombstone), nothing_stored };
+
+struct cluster *cluster_get(struct fleet *fleet, const char *name)
+{
+    g_autofree char *address = g_strconcat("cluster/", name, NULL);
+    struct cluster *cluster = ledger_get(fleet->ledger, &cluster_type, name, address);
+
+    if (!cluster->fleet) {
+        cluster->fleet = fleet;
+        cluster->nodes = g_ptr_array_new();
+        g_ptr_array_add(fleet->clusters, cluster);
+    }
+    return cluster;
+}
+
+const struct cluster_spec *cluster_settings(struct cluster *cluster)
+{
+    static struct ssh_spec no_ssh;
+    static const struct cluster_spec unknown = { .ssh = &no_ssh, .wait_for = WAIT_FOR_RUNNING };
+    struct error ignored = { 0 };
+
+    if (cluster->want)
+        return cluster->want;
+    if (!cluster->had && cluster->applied)
+        cluster->had = spec_from_json(&cluster_schema, cluster->applied, &ignored);
+    return cluster->had ? cluster->had : &unknown;
+}
+
+void cluster_changed(struct cluster *cluster)
+{
+    g_clear_pointer(&cluster->members, g_ptr_array_unref);
+    g_clear_pointer(&cluster->shared_config, json_release);
+    g_clear_pointer(&cluster->shared_digest, g_free);
+}
+
+struct identity cluster_identity(struct cluster *cluster)
+{
+    const struct engine *engine = cluster->fleet->engine;
+
+    return (struct identity){
+        .project = (char *)engine->options.project,
+        .owner = (char *)engine->owner,
+        .cluster = cluster->record.key,
+        .protect = cluster->protect,
+        .labels = cluster_settings(cluster)->labels,
+    };
+}
+
+char *identity_claim(const struct identity *identity)
+{
+    return g_strdup_printf("%s/%" G_GINT64_FORMAT, identity->attempt ? identity->attempt : "",
+                           identity->rank);
+}
+
+static bool provider_is_declared(const struct engine_options *options,
+                                 const struct provider *provider)
+{
+    g_autoptr(json_object) settings = NULL;
+
+    return options->spec && registry_provider(options->registry, options->spec, provider->name,
+                                              &settings) == provider->ops;
+}
+
+struct place *place_get(struct fleet *fleet, struct provider *provider, const char *region)
+{
+    const char *type = provider->ops->schema->name;
+    g_autofree char *key = g_strjoin("/", provider->name, type, region, NULL);
+    struct place *place = ledger_get(fleet->ledger, &place_type, key, NULL);
+
+    if (place->fleet)
+        return place;
+    str_set(&place->provider_name, provider->name);
+    str_set(&place->type, type);
+    str_set(&place->region, region);
+    place->fleet = fleet;
+    place->provider = provider;
+    place->label = g_strjoin(" ", provider->name, region, NULL);
+    place->provider_is_declared = provider_is_declared(&fleet->engine->options, provider);
+    place->known = fleet->engine->options.trust_journal;
+    place->ids = g_ptr_array_new_with_free_func(g_free);
+    place->kept = g_ptr_array_new_with_free_func((GDestroyNotify)future_free);
+    place->by_id = g_hash_table_new(g_str_hash, g_str_equal);
+    place->by_claim = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    place->batches = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_ptr_array_add(fleet->places, place);
+    return place;
+}
+
+/* Two providers may be one account, and then they share their side resources. */
+struct site *site_get(const struct place *place, const char *cluster)
+{
+    const char *account = place->account ? place->account : place->provider_name;
+    g_autofree char *key =
+        g_strjoin("/", place->type, account, place->region ? place->region : "", cluster, NULL);
+    struct site *site = g_hash_table_lookup(place->fleet->sites, key);
+
+    if (!site) {
+        site = g_new0(struct site, 1);
+        g_hash_table_insert(place->fleet->sites, g_steal_pointer(&key), site);
+    }
+    return site;
+}
+
+static struct provider *spec_provider(struct fleet *fleet, const char *name)
+{
+    const struct engine_options *options = &fleet->engine->options;
+    g_autoptr(json_object) settings = NULL;
+    const struct cloud_ops *ops =
+        registry_provider(options->registry, options->spec, name, &settings);
+    struct error err = { 0 };
+    struct provider *provider = engine_provider(fleet->engine, ops, name, settings, &err);
+
+    if (!provider)
+        g_error("a checked spec does not read back: %s", err.text);
+    return provider;
+}
+
+GPtrArray *candidate_places(struct fleet *fleet, const struct candidate *candidate)
+{
+    struct provider *provider = spec_provider(fleet, candidate->provider);
+    g_autoptr(GPtrArray) defaults = g_ptr_array_new_with_free_func(g_free);
+    GPtrArray *places = g_ptr_array_new();
+
+    if (!array_length(candidate->regions) && provider->ops->default_regions)
+        provider->ops->default_regions(provider, candidate, defaults);
+    EACH(const char, region, defaults->len ? defaults : candidate->regions)
+        g_ptr_array_add(places, place_get(fleet, provider, region));
+    if (!places->len)
+        g_ptr_array_add(places, place_get(fleet, provider, NULL));
+    return places;
+}
+
+static void node_join(struct node *node, struct cluster *cluster, struct place *place)
+{
+    node->cluster = cluster;
+    node->place = place;
+    g_ptr_array_add(cluster->nodes, node);
+}
+
+struct node *node_new(struct cluster *cluster, struct place *place, const char *key,
+                      const struct identity *identity)
+{
+    g_autofree char *address =
+        g_strdup_printf("%s/%" G_GINT64_FORMAT, cluster->record.address, identity->rank);
+    struct node *node = ledger_get(cluster->fleet->ledger, &node_type, key, address);
+
+    members_copy(identity_members, &node->identity, identity);
+    str_set(&node->place_key, place->record.key);
+    node_join(node, cluster, place);
+    return node;
+}
+
+void node_touch(struct node *node)
+{
+    ledger_touch(node->cluster->fleet->ledger, &node->record);
+}
+
+void node_count(const struct node *node, int change)
+{
+    struct place *place = node->place;
+
+    if (!place->occupied)
+        place_record(place);
+    place->occupied = true;
+    site_get(place, NULL)->nodes += change;
+    site_get(place, node->cluster->record.key)->nodes += change;
+}
+
+bool cluster_uses_own_hosts(struct cluster *cluster)
+{
+    return spec_provider(cluster->fleet, cluster->want->first.provider)->ops->features &
+           CLOUD_OWN_HOSTS;
+}
+
+void node_forget(struct node *node)
+{
+    struct ledger *ledger = node->cluster->fleet->ledger;
+    struct node_login login;
+
+    /* A user's own host outlives the node, and so does its key. */
+    if (node->instance_id && !(node->place->provider->ops->features & CLOUD_OWN_HOSTS)) {
+        node_login(node, &login);
+        pin_drop(ledger, login.alias);
+    }
+    ledger_remove(ledger, &node->record);
+    cluster_changed(node->cluster);
+}
+
+void tombstone_add(const struct node *node)
+{
+    struct ledger *ledger = node->cluster->fleet->ledger;
+    g_autofree char *claim = identity_claim(&node->identity);
+
+    if (node->identity.attempt)
+        ledger_move(ledger, ledger_get(ledger, &tombstone_type, claim, NULL), "abandoned", NULL);
+}
+
+bool tombstone_exists(const struct fleet *fleet, const struct identity *identity)
+{
+    g_autofree char *claim = identity_claim(identity);
+
+    return ledger_find(fleet->ledger, &tombstone_type, claim) != NULL;
+}
+
+static int64_t cluster_size(struct fleet *fleet, const struct cluster_spec *spec)
+{
+    const struct provider *provider = spec_provider(fleet, spec->first.provider);
+    g_autoptr(GPtrArray) hosts = g_ptr_array_new_with_free_func(g_free);
+
+    if (spec_given(spec, "nodes"))
+        return spec->nodes;
+    if (!provider->ops->hosts)
+        return 1;
+    provider->ops->hosts(provider, hosts);
+    return hosts->len;
+}
+
+/* Even to destroy, the spec says where to look for what the journal never knew. */
+static void fleet_load_spec(struct fleet *fleet, const struct spec *spec)
+{
+    enum goal goal = fleet->engine->options.goal;
+
+    EACH(const struct cluster_spec, want, spec_entries(spec, &cluster_section)) {
+        const struct candidate *candidate;
+
+        for (guint i = 0; (candidate = cluster_candidate(want, i)); i++) {
+            g_autoptr(GPtrArray) places = candidate_places(fleet, candidate);
+
+            EACH(struct place, place, places)
+                place->wanted = true;
+        }
+        if (goal == GOAL_SPEC || goal == GOAL_SWEEP) {
+            struct cluster *cluster = cluster_get(fleet, want->head.name);
+
+            cluster->want = goal == GOAL_SPEC ? want : NULL;
+            cluster->size = cluster_size(fleet, want);
+        }
+    }
+}
+
+static bool fleet_load_places(struct fleet *fleet, struct error *err)
+{
+    const struct engine_options *options = &fleet->engine->options;
+
+    EACH(struct place, place, ledger_list(fleet->ledger, &place_type)) {
+        const struct cloud_ops *ops = registry_cloud(options->registry, place->type);
+        g_autoptr(json_object) settings = NULL;
+        struct provider *provider;
+        bool declared;
+
+        if (!ops)
+            return error_set(err, ERR_FAILED, "the journal uses provider type %s; upgrade gpuprov",
+                             place->type);
+        declared =
+            options->spec &&
+            spec_defines(options->spec, &options->registry->providers, place->provider_name) &&
+            registry_provider(options->registry, options->spec, place->provider_name, &settings) ==
+                ops;
+        provider = engine_provider(fleet->engine, ops, place->provider_name,
+                                   declared ? settings : place->settings, err);
+        if (!provider)
+            return false;
+        place_get(fleet, provider, place->region);
+    }
+    return true;
+}
+
+static void fleet_unload(void *state)
+{
+    struct fleet *fleet = state;
+
+    g_ptr_array_unref(fleet->clusters);
+    g_ptr_array_unref(fleet->places);
+    g_ptr_array_unref(fleet->kept);
+    g_ptr_array_unref(fleet->jobs);
+    g_ptr_array_unref(fleet->problems);
+    g_hash_table_unref(fleet->sites);
+    g_free(fleet->private_key);
+    g_free(fleet->public_key);
+    g_free(fleet);
+}
+
+static int cluster_compare(const void *a, const void *b)
+{
+    return strcmp((*(struct cluster *const *)a)->record.key,
+                  (*(struct cluster *const *)b)->record.key);
+}
+
+void fleet_sort(struct fleet *fleet)
+{
+    g_ptr_array_sort(fleet->clusters, cluster_compare);
+}
+
+static void *fleet_load(struct engine *engine, struct error *err)
+{
+    struct fleet *fleet = g_new(struct fleet, 1);
+
+    *fleet = (struct fleet){
+        .engine = engine,
+        .ledger = engine->ledger,
+        .clusters = g_ptr_array_new(),
+        .places = g_ptr_array_new(),
+        .sites = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
+        .kept = g_ptr_array_new_with_free_func((GDestroyNotify)future_free),
+        .jobs = g_ptr_array_new_with_free_func(g_free),
+        .problems = g_ptr_array_new_with_free_func(g_free),
+    };
+    if (engine->options.spec)
+        fleet_load_spec(fleet, engine->options.spec);
+    if (!fleet_load_places(fleet, err)) {
+        fleet_unload(fleet);
+        return NULL;
+    }
+    EACH(struct cluster, cluster, ledger_list(fleet->ledger, &cluster_type)) {
+        cluster_get(fleet, cluster->record.key);
+        /* A sweep leaves alone what the next apply would adopt. */
+        if (engine->options.goal == GOAL_SWEEP && !cluster->size)
+            cluster->size = MAX(cluster_settings(cluster)->nodes, 1);
+    }
+    EACH(struct node, node, ledger_list(fleet->ledger, &node_type)) {
+        node_join(node, cluster_get(fleet, node->identity.cluster),
+                  ledger_find(fleet->ledger, &place_type, node->place_key));
+        g_assert(node->place != NULL);
+        node->place->occupied = true;
+        if (node->instance_id)
+            g_ptr_array_add(node->place->ids, g_strdup(node->instance_id));
+    }
+    fleet_sort(fleet);
+    return fleet;
+}
+
+static const struct record_type *const records[] = { &cluster_type, &node_type, &place_type,
+                                                     &tombstone_type, NULL };
+
+const struct kind cluster_kind = {
+    .name = "cluster",
+    .part = "node",
+    .section = &cluster_section,
+    .records = records,
+    .check = clusters_check,
+    .load = fleet_load,
+    .observe = fleet_observe,
+    .diff = fleet_diff,
+    .status = fleet_status,
+    .unload = fleet_unload,
+};

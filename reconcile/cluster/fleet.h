@@ -1,0 +1,353 @@
+/*
+ * fleet.h - what the files of the cluster kind share.
+ *
+ *   fleet.c    loads records      observe.c  looks        survey.c, offers.c  judge
+ *   diff.c, sweep.c  plan         launch.c, create.c, node.c, upkeep.c, teardown.c  act
+ *
+ * In each record the members above "Of this pass" are stored.
+ */
+#pragma once
+
+#include "reconcile/cluster/cluster.h"
+
+/* Counts the nodes that keep side resources in use: of one cluster, or of all, in one region. */
+struct site {
+    unsigned nodes;
+    unsigned foreign_nodes;
+    bool cleaning; /* of the whole region's site: side resources are being deleted */
+};
+
+/* One region of one provider. It is stored before anything is made there, and swept ever after. */
+struct place {
+    struct record record;
+    char *provider_name;
+    char *type;
+    char *region;
+    json_object *settings;
+    char *endpoint;
+    char *account;
+    char *credential;
+
+    /* Of this pass. */
+    struct fleet *fleet;
+    struct provider *provider;
+    char *label;
+    bool wanted;               /* the spec names it */
+    bool provider_is_declared; /* the spec means this provider by its name */
+    bool occupied;             /* the project has nodes here */
+    bool known;                /* it was listed, under the account that the journal has */
+    struct error err;          /* why it is not known */
+    bool key_changed;          /* the vendor names no account, and the key is not the journal's */
+    GPtrArray *ids;            /* of the recorded instances */
+    GPtrArray *kept;           /* of the futures that listings point into */
+    GPtrArray *sides;          /* from the last full listing, less those since deleted */
+    GHashTable *by_id;         /* the last listing's instances, */
+    GHashTable *by_claim;      /* and the same by attempt and rank */
+    struct future *listing;
+    int64_t listed_ms;                /* when that listing was asked for, */
+    uint64_t listed_tick, sides_tick; /* and the fleet's tick then */
+    struct future *refresh;           /* the next listing */
+    bool refresh_sides;
+    unsigned polls; /* since the last effect */
+    GHashTable *batches;
+};
+
+/* An offer, where it is, and the candidate that it answers. */
+struct choice {
+    struct place *place;
+    const struct candidate *candidate;
+    const struct offer *offer;
+};
+
+struct cluster {
+    struct record record; /* its state is that of its last launch */
+    json_object *applied; /* the spec as last applied */
+    json_object *secrets; /* their names, to keyed digests */
+    bool protect;
+    json_object *tried;    /* of a launch: what has been ruled out, to { kind, reason } */
+    json_object *prepared; /* of a launch: what the provider needs to create */
+
+    /* Of this pass. */
+    struct fleet *fleet;
+    const struct cluster_spec *want; /* NULL if it should not exist */
+    struct cluster_spec *had;        /* `applied`, read when first needed */
+    int64_t size;
+    GPtrArray *nodes;
+    GArray *choices;       /* of struct choice, in the order to try them */
+    GPtrArray *no_offers;  /* of strings: places that offer nothing, each with the reason */
+    struct node **holders; /* by rank, below size: who has it, or NULL */
+    GPtrArray *members;    /* by rank: the nodes that know each other */
+    json_object *shared_config;
+    char *shared_digest;
+    char *public_key;
+};
+
+enum presence {
+    PRESENCE_UNKNOWN,
+    PRESENCE_LAGGING, /* not listed, but too new for that to prove anything */
+    PRESENCE_ABSENT,
+    PRESENCE_PRESENT,
+};
+
+/* What a node is to its cluster, as survey.c judges it. */
+enum role {
+    ROLE_MEMBER,
+    ROLE_LAUNCHING,  /* part of an interrupted launch that is still wanted */
+    ROLE_OUTDATED,   /* holds its rank, and must be replaced */
+    ROLE_SUPERSEDED, /* its replacement exists */
+    ROLE_SURPLUS,    /* the spec has no room for it */
+    ROLE_LEAVING,    /* its teardown was decided earlier, or needs no deciding */
+    ROLE_LOST,       /* went away behind our back */
+    ROLE_UNSEEN,     /* its provider could not be asked */
+    ROLE_FOREIGN,    /* another owner's */
+};
+
+struct node {
+    struct record record;
+    struct identity identity;
+    char *place_key;
+    char *choice; /* the offer that it was launched from, as choice_label() */
+    struct offer offer;
+    struct access access;
+    char *instance_id;
+    char *key_file; /* that it was made for; NULL is the project's own key */
+    char *replaces; /* the key of the node that it takes over from */
+    json_object *facts;
+    int64_t created_ms;
+    bool launching;   /* its launch has not ended, so it holds no user's data */
+    bool sent;        /* its create may have reached the provider, */
+    int64_t doubt_ms; /* and since then no reply can be on its way */
+    bool was_ready;
+    bool doomed; /* its deletion is decided */
+
+    /* Of this pass. */
+    struct cluster *cluster;
+    struct place *place;
+    enum role role;
+    struct node *successor;
+    struct task *task;   /* the one in the plan that makes its rank ready */
+    bool replaced;       /* the plan replaces it */
+    bool gone;           /* no longer counts in its sites */
+    uint64_t acted_tick; /* when its last effect ended */
+    struct future *probe;
+    bool just_started, finish_asked, configured, setup_asked;
+    unsigned deletes;
+};
+
+/* Says that whatever carries an attempt and rank may be deleted on sight. */
+struct tombstone {
+    struct record record;
+};
+
+struct fleet {
+    struct engine *engine;
+    struct ledger *ledger;
+    GPtrArray *clusters; /* by name */
+    GPtrArray *places;
+    GHashTable *sites;
+    GPtrArray *kept;     /* of the futures that choices point into */
+    GPtrArray *jobs;     /* of the sweep's tasks */
+    GPtrArray *problems; /* of strings */
+    uint64_t tick;       /* orders effects and listings where the clock is too coarse */
+    char *private_key, *public_key;
+};
+
+extern const struct record_type cluster_type, node_type, place_type, tombstone_type;
+
+/* fleet.c */
+
+struct cluster *cluster_get(struct fleet *fleet, const char *name);
+void fleet_sort(struct fleet *fleet);
+/* The spec if there is one, else what was last applied, else the defaults. */
+const struct cluster_spec *cluster_settings(struct cluster *cluster);
+/* Its nodes have changed, or their addresses. */
+void cluster_changed(struct cluster *cluster);
+/* The places that a candidate names, in order. The caller unrefs the array. */
+GPtrArray *candidate_places(struct fleet *fleet, const struct candidate *candidate);
+struct place *place_get(struct fleet *fleet, struct provider *provider, const char *region);
+/* With no cluster, the site of the whole region. */
+struct site *site_get(const struct place *place, const char *cluster);
+/* Attempt and rank, as one string that the caller frees. */
+char *identity_claim(const struct identity *identity);
+/* What the cluster's resources should carry, with no attempt. It borrows every string. */
+struct identity cluster_identity(struct cluster *cluster);
+/* A node that is not stored until it is touched. */
+struct node *node_new(struct cluster *cluster, struct place *place, const char *key,
+                      const struct identity *identity);
+void node_touch(struct node *node);
+/* Counts the node into its sites, or out. Its place is stored with the first. */
+void node_count(const struct node *node, int change);
+bool cluster_uses_own_hosts(struct cluster *cluster);
+void node_forget(struct node *node);
+void tombstone_add(const struct node *node);
+bool tombstone_exists(const struct fleet *fleet, const struct identity *identity);
+
+/* check.c */
+
+void clusters_check(const struct registry *registry, struct spec *spec, bool to_apply);
+
+/* place.c */
+
+/* Starts a provider call and keeps `owned`, which the input may point into, until it ends. */
+struct future *place_call(struct place *place, enum cloud_op op, struct cloud_input input,
+                          GPtrArray *owned);
+/* An array that owns two others, for place_call(). */
+GPtrArray *arrays_own(GPtrArray *first, GPtrArray *second);
+/* The next listing, shared by all who ask and paced. It gives no value. */
+struct future *place_refresh(struct place *place, bool with_sides);
+/* For a step: waits for the next listing and then steps again. */
+struct step place_look(struct place *place, const char *what);
+/* Does something to a node, in one call with the others that ask together unless `alone`. */
+struct future *place_batch(struct node *node, enum cloud_op op, bool alone);
+/* Stores the place, with the account that it was listed under. */
+void place_record(struct place *place);
+/* What the last listing says. The instance, which may be NULL, lasts until the next listing. */
+enum presence node_presence(const struct node *node, const struct instance **instance);
+/* Whether the last listing was asked for after the node's last effect. */
+bool node_listing_is_fresh(const struct node *node);
+void node_acted(struct node *node);
+/* Takes the id, and the addresses and facts that the instance has. */
+void node_learn(struct node *node, const struct instance *instance);
+
+/* observe.c */
+
+void fleet_observe(void *state);
+
+/* survey.c */
+
+/* Sets every node's role, and the cluster's holders. */
+void cluster_survey(struct cluster *cluster);
+/* Whether nothing is known that would take it from its cluster. */
+bool node_stays(const struct node *node);
+/* The first candidate that the node satisfies, or NULL and what differs in `changes`, if given. */
+const struct candidate *node_fit(const struct node *node, json_object *changes);
+/* Whether a resource that carries this identity is ours, or is being adopted. */
+bool fleet_owns(const struct fleet *fleet, const struct identity *identity);
+/* By the journal or by a tag; and what this apply should leave it as. */
+bool cluster_is_protected(const struct cluster *cluster);
+bool cluster_should_protect(const struct cluster *cluster);
+/* Why a node cannot be seen. */
+const char *node_unseen_reason(const struct node *node);
+/* The node's hourly price, if it is billing, times count. */
+void node_cost(const struct node *node, struct cost *cost, int64_t count);
+struct cost fleet_cost(const struct fleet *fleet);
+/* Each as the spec spells it. The caller frees; an offer with no GPUs gives NULL. */
+char *offer_gpus_text(const struct offer *offer);
+char *disk_text(int64_t bytes);
+
+/* offers.c */
+
+/* Asks every candidate's places for their offers, for each of the clusters. */
+void offers_gather(struct fleet *fleet, const GPtrArray *clusters);
+char *choice_label(const struct choice *choice);
+
+struct search {
+    int64_t count;            /* of nodes to start */
+    const json_object *tried; /* may be NULL */
+    int64_t spent_microusd;   /* what the project costs without them */
+    GString *reasons;         /* gets a line for each offer passed over */
+};
+
+/* The first choice that is not ruled out, or NULL. */
+const struct choice *choice_next(const struct cluster *cluster, struct search *search);
+bool fleet_has_budget(const struct fleet *fleet);
+/* NULL if max_hourly_cost allows the nodes to start, else the reason, which the caller frees. */
+char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t price_microusd,
+                     int64_t count);
+
+/* access.c */
+
+const GPtrArray *cluster_members(struct cluster *cluster);
+/* The public key that new nodes are made for. The caller frees it. */
+char *cluster_public_key(struct cluster *cluster, struct error *err);
+/* The names of the cluster's secrets, to keyed digests. The caller puts it. */
+json_object *cluster_secret_digests(const struct cluster *cluster);
+/* Tells the node its place in the cluster, under a digest that the caller of the second frees. */
+struct future *node_configure(struct node *node, int64_t timeout_ms);
+char *node_config_digest(struct node *node);
+/* NULL if the cluster has no setup. The caller frees it. */
+char *cluster_setup_digest(struct cluster *cluster);
+/* The address that gpuprov dials, or NULL if the node has none yet. */
+const char *node_host(const struct node *node);
+
+/* diff.c and sweep.c */
+
+void fleet_diff(void *state, struct plan *plan);
+void sweep_diff(struct fleet *fleet, struct plan *plan);
+bool side_is_ours(const struct place *place, const struct side *side);
+/* Ours, and of no use to any node. */
+bool side_is_idle(const struct place *place, const struct side *side);
+/* Its cluster's address, or "project". The caller frees it. */
+char *side_address(const struct side *side);
+/* The place's side resources that nothing uses and that hold no data. The caller unrefs it. */
+GPtrArray *sides_unused(const struct place *place);
+/* Deletes them, taking the array. Wait until the region's site is not cleaning. */
+struct future *sides_delete(struct place *place, GPtrArray *sides);
+
+/* launch.c and create.c */
+
+/* A task that gives the cluster nodes of these ranks. It takes the array of int64_t. */
+struct task launch_task(struct cluster *cluster, GArray *ranks);
+/* A task that creates nodes of one attempt with consecutive ranks. It takes the array. */
+struct task create_task(GPtrArray *nodes);
+
+/* node.c */
+
+enum node_state {
+    NODE_PLANNED = 1,
+    NODE_CREATING,
+    NODE_STARTING,
+    NODE_BOOTING,
+    NODE_CONNECTING,
+    NODE_CONFIGURING,
+    NODE_CHECKING,
+    NODE_WAITING,
+    NODE_READY,
+    NODE_STOPPED,
+    NODE_UNREACHABLE,
+    NODE_FAILED,
+};
+
+struct task node_task(struct node *node, enum node_state state);
+/* 0 while it is being torn down, or before it is stored. */
+enum node_state node_state(const struct node *node);
+/* For a node that no task of its own is moving. */
+void node_move(struct node *node, enum node_state state);
+
+/* How the GPUs in a node's facts fall short of the spec, or NULL. The caller frees it. */
+char *node_gpu_fault(const struct node *node, const json_object *facts);
+
+/* upkeep.c */
+
+/* A task of one step, which ends with step_call(..., upkeep_settle, ...) or by itself. */
+struct task upkeep_task(const char *address, struct step (*work)(struct task *task, void *subject),
+                        void *subject);
+struct step upkeep_settle(struct task *task, struct future *call);
+
+/* Records the spec, and the nodes that are being adopted. */
+struct task record_task(struct cluster *cluster);
+/* Clears the state that a past launch left, once nothing else is to be done. */
+struct task settle_task(struct cluster *cluster);
+struct task forget_task(struct cluster *cluster);
+struct task tag_task(struct node *node);
+/* Puts back the firewall of the node's cluster in the node's place. */
+struct task firewall_task(struct node *node);
+/* What that firewall should let in, sorted. The caller unrefs it. */
+GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place);
+/* The provider's prepare, for the node's offer. */
+struct future *node_prepare(struct node *node, bool firewall_only);
+bool node_tags_differ(const struct node *node, const struct instance *instance, bool protect);
+
+/* teardown.c */
+
+enum teardown_way {
+    TEARDOWN_DELETE,
+    TEARDOWN_CONFIRM, /* it went by itself: delete nothing, and wait until that is certain */
+    TEARDOWN_FORGET,  /* drop the record alone */
+};
+
+struct task teardown_task(struct node *node, enum teardown_way way);
+
+/* status.c */
+
+void fleet_status(void *state, json_object *resources, struct cost *cost);

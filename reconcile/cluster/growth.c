@@ -1,0 +1,241 @@
+/*
+ * growth.c - plan the one launch that fills a cluster's empty ranks and replaces outdated nodes.
+ *
+ * 1. A rank is launched only once whatever leaked there is gone.
+ * 2. Nothing is launched while a place that might hold the cluster's nodes cannot be read.
+ */
+#include "reconcile/cluster/diff.h"
+
+struct growth {
+    struct draft *draft;
+    GPtrArray *actions; /* the unheld ones, */
+    GArray *ranks;      /* and the rank of each */
+    bool move_is_held;  /* the cluster should move, and may not */
+};
+
+static void describe(json_object *changes, const char *field, const char *value)
+{
+    if (value)
+        change_add(changes, field, NULL, json_object_new_string(value));
+}
+
+/* What a new node will be, if the first offer holds. */
+static json_object *choice_describe(const struct cluster *cluster, const struct choice *choice)
+{
+    json_object *changes = json_object_new_array();
+    const struct offer *offer = choice ? choice->offer : &(struct offer){ 0 };
+    g_autofree char *gpus = offer_gpus_text(offer);
+    g_autofree char *disk = cluster->want->disk ? disk_text(cluster->want->disk) : NULL;
+
+    describe(changes, "provider",
+             choice ? choice->place->provider_name : cluster->want->first.provider);
+    describe(changes, "region", choice ? choice->place->region : NULL);
+    describe(changes, "zone", offer->zone);
+    describe(changes, "instance_type", offer->instance_type);
+    describe(changes, "gpus", gpus);
+    describe(changes, "spot", offer->spot ? "true" : NULL);
+    describe(changes, "fabric", choice && choice->candidate->fabric ? "rdma" : NULL);
+    describe(changes, "image", offer->image);
+    describe(changes, "disk", disk);
+    if (!cluster->applied)
+        settings_changes(cluster, changes, true);
+    return changes;
+}
+
+static const char *vacancy_reason(const struct draft *draft, int64_t rank)
+{
+    const struct cluster *cluster = draft->cluster;
+
+    if (cluster->holders[rank])
+        return "an interrupted launch resumes";
+    if (draft->clearing->pdata[rank])
+        return "it takes the place of a node that is gone";
+    if (!cluster_members(draft->cluster)->len)
+        return "the cluster is new";
+    return plan_text(draft->plan, "the cluster needs %d nodes", (int)cluster->size);
+}
+
+static void growth_add(struct growth *growth, int64_t rank, struct action from)
+{
+    struct draft *draft = growth->draft;
+    const char *address =
+        plan_text(draft->plan, "%s/%d", draft->cluster->record.address, (int)rank);
+    struct action *action;
+
+    if (!engine_targets(draft->engine, address, false))
+        return;
+    EACH(const struct action, earlier, draft->clearing->pdata[rank]) {
+        if (earlier->hold) {
+            from.hold = earlier->hold;
+            from.hold_reason = "the node that had its rank must go first";
+        }
+    }
+    action = draft_action(draft, address, from);
+    if (action->hold)
+        return;
+    g_ptr_array_add(growth->actions, action);
+    g_array_append_val(growth->ranks, rank);
+}
+
+static bool node_is_deleted_first(const struct node *node)
+{
+    return node->cluster->want->replace == REPLACE_DELETE_FIRST ||
+           (node->place->provider->ops->features & CLOUD_OWN_HOSTS);
+}
+
+static void growth_add_replacement(struct growth *growth, struct node *node)
+{
+    g_autoptr(json_object) changes = json_object_new_array();
+    bool fits = node_fit(node, changes) != NULL;
+    guint before = growth->actions->len;
+    struct action action = {
+        OP_REPLACE,
+        .subject = node->record.key,
+        .reason = fits ? "--replace names it" : "it no longer satisfies the spec",
+        .changes = changes,
+        .destroys = node->was_ready,
+        .deletes_first = node_is_deleted_first(node),
+    };
+
+    node_cost(node, &action.cost, -1);
+    growth_add(growth, node->identity.rank, action);
+    node->replaced = growth->actions->len > before;
+    growth->move_is_held |= !fits && !node->replaced;
+    growth->draft->replacing = true;
+}
+
+/* With a shared owner and no memory of the cluster, its nodes could be in any of its places. */
+static const struct place *cluster_blind_spot(struct cluster *cluster)
+{
+    const struct candidate *candidate;
+
+    EACH(const struct node, node, cluster->nodes)
+        if (node->launching && node->role == ROLE_UNSEEN)
+            return node->place;
+    for (guint i = 0; (candidate = cluster_candidate(cluster->want, i)); i++) {
+        g_autoptr(GPtrArray) places = candidate_places(cluster->fleet, candidate);
+
+        EACH(const struct place, place, places)
+            if (!place->known && cluster->fleet->engine->owner_is_shared)
+                return place;
+    }
+    return NULL;
+}
+
+/* The offer that the launch will try first, or NULL and why there can be no launch. */
+static const struct choice *growth_choose(const struct growth *growth, const char **refusal)
+{
+    const struct draft *draft = growth->draft;
+    struct cluster *cluster = draft->cluster;
+    const struct place *blind_spot = cluster_blind_spot(cluster);
+    g_autoptr(GString) reasons = g_string_new(NULL);
+    struct search search = { .reasons = reasons };
+    const struct choice *choice;
+
+    if (blind_spot) {
+        *refusal = plan_text(draft->plan, "it may exist already in %s, which could not be read",
+                             blind_spot->label);
+        return NULL;
+    }
+    if (!cluster->choices) /* The journal is being trusted. */
+        return NULL;
+    if (fleet_has_budget(cluster->fleet)) {
+        search.spent_microusd = plan_after(draft->plan).microusd;
+        EACH(const struct action, action, growth->actions)
+            search.spent_microusd -= action->deletes_first ? 0 : action->cost.microusd;
+    }
+    for (guint i = 0; i < growth->ranks->len; i++) {
+        const struct node *holder = cluster->holders[g_array_index(growth->ranks, int64_t, i)];
+
+        search.count += !holder || holder->role != ROLE_LAUNCHING;
+    }
+    choice = search.count ? choice_next(cluster, &search) : NULL;
+    if (search.count && !choice && (!cluster->want->wait_for_capacity || draft->replacing))
+        *refusal = plan_text(draft->plan, "there is no offer to try:%s", reasons->str);
+    return choice;
+}
+
+static void growth_price(struct growth *growth, const struct choice *choice)
+{
+    const struct cluster *cluster = growth->draft->cluster;
+    g_autoptr(json_object) changes = choice_describe(cluster, choice);
+    int64_t price = choice ? choice->offer->price_microusd : PRICE_UNKNOWN;
+
+    for (guint i = 0; i < growth->actions->len; i++) {
+        struct action *action = growth->actions->pdata[i];
+        const struct node *holder = cluster->holders[g_array_index(growth->ranks, int64_t, i)];
+
+        if (holder && holder->role == ROLE_LAUNCHING)
+            continue; /* It is paid for already. */
+        cost_add(&action->cost, price, choice && choice->offer->price_estimated, 1);
+        /* A free first offer may still fail over to one that is not. */
+        action->spends = price != 0 || cluster->want->fallbacks;
+        if (!action->changes)
+            action->changes = json_object_get(changes);
+    }
+}
+
+static void growth_launch(struct growth *growth)
+{
+    struct draft *draft = growth->draft;
+    struct cluster *cluster = draft->cluster;
+
+    draft->launch = draft_build(draft, launch_task(cluster, g_array_ref(growth->ranks)));
+    draft->members_change = true;
+    if (cluster_uses_own_hosts(cluster))
+        task_after(draft->launch, draft->removed);
+    for (guint i = 0; i < growth->actions->len; i++) {
+        struct action *action = growth->actions->pdata[i];
+        int64_t rank = g_array_index(growth->ranks, int64_t, i);
+        struct node *holder = cluster->holders[rank];
+        struct task *teardown;
+
+        action->task = draft->launch;
+        EACH(const struct action, earlier, draft->clearing->pdata[rank])
+            task_needs(draft->launch, earlier->task);
+        if (!holder)
+            continue;
+        holder->task = draft->launch;
+        if (action->op != OP_REPLACE)
+            continue;
+        teardown = draft_remove(draft, teardown_task(holder, TEARDOWN_DELETE));
+        task_needs(teardown, action->deletes_first ? draft->record : draft->launch);
+        if (action->deletes_first)
+            task_needs(draft->launch, teardown);
+        else
+            action->task = teardown;
+    }
+}
+
+void draft_growth(struct draft *draft)
+{
+    struct cluster *cluster = draft->cluster;
+    g_autoptr(GPtrArray) actions = g_ptr_array_new();
+    g_autoptr(GArray) ranks = g_array_new(false, false, sizeof(int64_t));
+    struct growth growth = { draft, actions, ranks };
+    const struct choice *choice;
+    const char *refusal = NULL;
+
+    for (int64_t rank = 0; rank < cluster->size; rank++) {
+        struct node *holder = cluster->holders[rank];
+
+        if (holder && holder->role == ROLE_OUTDATED)
+            growth_add_replacement(&growth, holder);
+        else if (!holder || holder->role == ROLE_LAUNCHING)
+            growth_add(&growth, rank,
+                       (struct action){ OP_CREATE, .reason = vacancy_reason(draft, rank) });
+    }
+    if (!actions->len)
+        return;
+    choice = growth_choose(&growth, &refusal);
+    growth_price(&growth, choice);
+    if (!refusal && !(growth.move_is_held && cluster->want->placement == PLACEMENT_TOGETHER)) {
+        growth_launch(&growth);
+        return;
+    }
+    EACH(struct action, action, actions)
+        plan_hold(draft->plan, action, refusal ? HOLD_REFUSED : HOLD_APPROVAL,
+                  refusal ? refusal : "it must join nodes whose replacement is held");
+    EACH(struct node, node, cluster->nodes)
+        node->replaced = false;
+}

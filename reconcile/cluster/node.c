@@ -1,0 +1,277 @@
+/*
+ * node.c - take one instance to a node that is ready, the first time and after any change.
+ *
+ *   STARTING -> BOOTING -> CONNECTING -> CONFIGURING -> CHECKING -> READY
+ *       |          |           |              |            |
+ *    STOPPED    FAILED    UNREACHABLE       FAILED       FAILED
+ *
+ * 1. No state here deletes anything. What a failure means is for the launch to say.
+ * 2. A node of a launch stops in WAITING after CONNECTING, until all its peers have addresses, and
+ *    again after CHECKING, so that a launch becomes ready as a whole.
+ */
+#include "reconcile/cluster/fleet.h"
+
+#include "base/text.h"
+
+#define CALL_TIMEOUT_MS MINUTES(3) /* the agent may have to be uploaded first */
+#define SETUP_POLL_MS SECONDS(20)
+#define RECONNECT_TRIES 2
+
+static struct step node_arrive(struct node *node)
+{
+    if (node->launching)
+        return step_next(NODE_WAITING);
+    node->was_ready = true;
+    return step_next(NODE_READY);
+}
+
+static struct step node_acted_upon(struct task *task, struct future *call)
+{
+    const struct error *err = future_error(call);
+
+    ((struct node *)task->data)->finish_asked = !err && task->state == NODE_BOOTING;
+    if (err)
+        return error_may_pass(err) ? step_retry(task, err) : step_fail(task, err);
+    return task->state == NODE_STARTING ? step_next(NODE_BOOTING) : step_wait(task->waiting, 0);
+}
+
+static struct step node_starting(struct task *task)
+{
+    struct node *node = task->data;
+    const struct fleet *fleet = node->cluster->fleet;
+    g_autofree char *refusal =
+        fleet_has_budget(fleet) && !node->just_started
+            ? budget_refusal(fleet, fleet_cost(fleet).microusd, node->offer.price_microusd, 1)
+            : NULL;
+
+    if (refusal)
+        return step_fail_to(task, NODE_STOPPED, ERR_FAILED, refusal);
+    if (!node->place->provider->ops->stages[CLOUD_START])
+        return step_fail_to(task, NODE_STOPPED, ERR_FAILED, "its provider cannot start it again");
+    node->just_started = true;
+    return step_call(place_batch(node, CLOUD_START, task->tries > 0), node_acted_upon,
+                     "the provider to start it");
+}
+
+static struct step node_went_away(struct task *task, const struct instance *instance)
+{
+    struct error err = { 0 };
+
+    error_set(&err, ERR_FAILED, "the instance did not boot: %s",
+              instance && instance->reason ? instance->reason : "it went away");
+    return step_fail(task, &err);
+}
+
+static struct step node_booting(struct task *task)
+{
+    struct node *node = task->data;
+    const struct instance *instance;
+    enum presence presence = node_presence(node, &instance);
+    bool contacted = cluster_settings(node->cluster)->wait_for == WAIT_FOR_HEALTHY;
+
+    if (!node_listing_is_fresh(node) || presence == PRESENCE_LAGGING ||
+        presence == PRESENCE_UNKNOWN)
+        return place_look(node->place, "the instance to run");
+    if (presence == PRESENCE_ABSENT || instance->state == INSTANCE_DELETING ||
+        (node->launching && instance->state == INSTANCE_STOPPED))
+        return node_went_away(task, instance);
+    if (instance->state == INSTANCE_STOPPED && !node->just_started)
+        return step_next(NODE_STARTING);
+    if (instance->state != INSTANCE_RUNNING)
+        return place_look(node->place, "the instance to run");
+    if (instance->unfinished && !node->finish_asked)
+        return step_call(place_batch(node, CLOUD_FINISH, true), node_acted_upon, "an address");
+    node_learn(node, instance);
+    if (instance->unfinished || (contacted && !node_host(node)))
+        return place_look(node->place, "an address");
+    return contacted ? step_next(NODE_CONNECTING) : node_arrive(node);
+}
+
+/* Until a cloud's machine has finished booting, it refuses connections and then our key. */
+static bool node_may_be_booting(const struct node *node)
+{
+    unsigned features = node->place->provider->ops->features;
+    int64_t age_ms = loop_now_ms(node->cluster->fleet->engine->loop) - node->created_ms;
+
+    return (features & (CLOUD_HAS_SSH | CLOUD_OWN_HOSTS)) == CLOUD_HAS_SSH &&
+           (node->launching || node->just_started || (!node->facts && age_ms < MINUTES(5)));
+}
+
+static struct step node_connected(struct task *task, struct future *call)
+{
+    struct node *node = task->data;
+    const struct error *err = future_error(call);
+
+    if (!err) {
+        cluster_changed(node->cluster); /* Its host key may be new. */
+        return step_next(node->launching ? NODE_WAITING : NODE_CONFIGURING);
+    }
+    if (node_may_be_booting(node) ? err->kind != ERR_INVALID
+                                  : error_may_pass(err) && task->tries < RECONNECT_TRIES)
+        return step_retry(task, err);
+    return step_fail(task, err);
+}
+
+static struct future *node_ask(struct node *node, const char *method, json_object *params)
+{
+    struct agent_call call = {
+        .method = method, .params = params, .timeout_ms = CALL_TIMEOUT_MS, .install = true
+    };
+
+    return node_call(node, &call);
+}
+
+static struct step node_connecting(struct task *task)
+{
+    struct node *node = task->data;
+    bool remote = node->place->provider->ops->features & CLOUD_HAS_SSH;
+
+    return step_look(node_ask(node, "hello", NULL), node_connected,
+                     remote ? "SSH and the agent" : "the agent");
+}
+
+static struct step node_call_failed(struct task *task, const struct error *err)
+{
+    return error_may_pass(err) ? step_retry(task, err)
+                               : step_fail_to(task, NODE_FAILED, err->kind, err->text);
+}
+
+static struct step node_configured(struct task *task, struct future *call)
+{
+    struct node *node = task->data;
+
+    if (future_error(call))
+        return node_call_failed(task, future_error(call));
+    node->configured = true;
+    return step_wait(task->waiting, 0);
+}
+
+/* The node is kept for its user to look at, so the message says what that costs. */
+static struct step node_reject(struct task *task, const char *reason, const char *tail)
+{
+    const struct node *node = task->data;
+    g_autofree char *price = text_money(node->offer.price_microusd);
+    g_autoptr(GString) text = g_string_new(reason);
+    g_autofree char *lines = g_strchomp(g_strdup(tail ? tail : ""));
+
+    g_string_append(text, "; the node is kept");
+    if (node->offer.price_microusd)
+        g_string_append_printf(text, " and costs %s/h",
+                               node->offer.price_microusd > 0 ? price : "an unknown amount");
+    if (*lines) {
+        g_string_append_printf(text, ". Its log ends:\n%s", lines);
+        g_string_replace(text, "\n", "\n  | ", 0);
+    }
+    return step_fail_to(task, NODE_FAILED, ERR_FAILED, text->str);
+}
+
+static struct step node_set_up(struct task *task, struct future *call)
+{
+    struct node *node = task->data;
+    const json_object *result = future_value(call);
+    const char *state = json_get_string(result, "state");
+    g_autofree char *reason = NULL;
+
+    if (future_error(call))
+        return node_call_failed(task, future_error(call));
+    node->setup_asked = true;
+    if (str_equal(state, "running"))
+        return step_wait(task->waiting, 0);
+    if (str_equal(state, "succeeded"))
+        return step_next(NODE_CHECKING);
+    reason = g_strdup_printf("setup exited with status %d", (int)json_get_int(result, "status"));
+    return node_reject(task, reason, json_get_string(result, "tail"));
+}
+
+static struct step node_configuring(struct task *task)
+{
+    struct node *node = task->data;
+    g_autofree char *digest = cluster_setup_digest(node->cluster);
+    g_autoptr(json_object) params = NULL;
+
+    if (!node->configured)
+        return step_look(node_configure(node, CALL_TIMEOUT_MS), node_configured,
+                         "its settings to be stored");
+    if (!digest)
+        return step_next(NODE_CHECKING);
+    params = json_object_new_object();
+    json_set_string(params, "script", cluster_settings(node->cluster)->setup);
+    json_set_string(params, "digest", digest);
+    json_set_bool(params, "retry", !node->setup_asked);
+    json_set_int(params, "wait_ms", SETUP_POLL_MS);
+    return step_look(node_ask(node, "setup", params), node_set_up, "setup to finish");
+}
+
+char *node_gpu_fault(const struct node *node, const json_object *facts)
+{
+    const struct candidate *candidate = node_fit(node, NULL);
+    const json_object *gpus = json_get(facts, "gpus");
+    int64_t count = (int64_t)json_length(gpus);
+    const json_object *first = count ? json_object_array_get_idx(gpus, 0) : NULL;
+    const char *name = json_get_string(first, "name"), *cause = json_get_string(facts, "gpu_error");
+    g_autofree char *wanted = NULL;
+
+    if (!candidate || !array_length(candidate->gpus) || (count && count == node->offer.gpu_count))
+        return NULL;
+    EACH(const struct gpu_request, request, candidate->gpus)
+        if (name && !node->offer.gpu_count &&
+            gpu_request_accepts(request, name, json_get_int(first, "memory_mib"), count))
+            return NULL;
+    wanted = gpu_requests_text(candidate->gpus);
+    return g_strdup_printf("the spec asks for %s, but nvidia-smi shows %d %s%s%s", wanted,
+                           (int)count, name ? name : "GPUs", cause ? ": " : "", cause ? cause : "");
+}
+
+static struct step node_checked(struct task *task, struct future *call)
+{
+    struct node *node = task->data;
+    g_autofree char *fault = NULL;
+
+    if (future_error(call))
+        return node_call_failed(task, future_error(call));
+    json_object_put(node->facts);
+    node->facts = json_object_get(future_value(call));
+    fault = node_gpu_fault(node, node->facts);
+    return fault ? node_reject(task, fault, NULL) : node_arrive(node);
+}
+
+static struct step node_checking(struct task *task)
+{
+    return step_look(node_ask(task->data, "facts", NULL), node_checked, "its facts");
+}
+
+static const struct state node_states[] = {
+    [NODE_PLANNED] = { "planned" },
+    [NODE_CREATING] = { "creating" },
+    [NODE_STARTING] = { "starting", node_starting, .retries = 2, .on_failure = NODE_STOPPED },
+    [NODE_BOOTING] = { "booting", node_booting, .timeout_ms = MINUTES(20), .retries = 5,
+                       .on_failure = NODE_FAILED },
+    [NODE_CONNECTING] = { "connecting", node_connecting, .timeout_ms = MINUTES(15),
+                          .retries = G_MAXUINT, .on_failure = NODE_UNREACHABLE },
+    /* Enough retries to ride out a setup that reboots the machine. */
+    [NODE_CONFIGURING] = { "configuring", node_configuring, .retries = 60,
+                           .on_failure = NODE_UNREACHABLE },
+    [NODE_CHECKING] = { "checking", node_checking, .retries = 5, .on_failure = NODE_UNREACHABLE },
+    [NODE_WAITING] = { "waiting", .outcome = OUTCOME_DONE },
+    [NODE_READY] = { "ready", .outcome = OUTCOME_DONE },
+    [NODE_STOPPED] = { "stopped", .outcome = OUTCOME_FAILED },
+    [NODE_UNREACHABLE] = { "unreachable", .outcome = OUTCOME_FAILED },
+    [NODE_FAILED] = { "failed", .outcome = OUTCOME_FAILED },
+};
+
+static const struct machine node_machine = { MACHINE(node_states) };
+
+struct task node_task(struct node *node, enum node_state state)
+{
+    return (struct task){ &node_machine, state, .record = &node->record, .data = node };
+}
+
+enum node_state node_state(const struct node *node)
+{
+    return machine_state(&node_machine, node->record.state);
+}
+
+void node_move(struct node *node, enum node_state state)
+{
+    ledger_move(node->cluster->fleet->ledger, &node->record, node_states[state].name, NULL);
+}

@@ -1,0 +1,197 @@
+/*
+ * offers.c - a cluster's offers in the order to try them, and which one is next.
+ */
+#include "reconcile/cluster/fleet.h"
+
+#include "base/text.h"
+
+struct inquiry {
+    struct cluster *cluster;
+    struct place *place;
+    const struct candidate *candidate;
+    struct future *call; /* NULL if the place is not known */
+};
+
+/* Those with no price come last. The sort is stable, so equal prices keep the file's order. */
+static int choice_compare_price(const void *left, const void *right)
+{
+    uint64_t a = ((const struct choice *)left)->offer->price_microusd;
+    uint64_t b = ((const struct choice *)right)->offer->price_microusd;
+
+    return a == b ? 0 : a < b ? -1 : 1;
+}
+
+static void inquiry_read(const struct inquiry *inquiry)
+{
+    struct cluster *cluster = inquiry->cluster;
+    const struct error *err = inquiry->call ? future_error(inquiry->call) : &inquiry->place->err;
+    const struct cloud_output *out = err ? NULL : future_value(inquiry->call);
+
+    if (!out || !out->offers->len) {
+        g_ptr_array_add(cluster->no_offers,
+                        g_strdup_printf("%s: %s", inquiry->place->label,
+                                        err ? err->text : "no such machine is sold there"));
+        return;
+    }
+    EACH(const struct offer, offer, out->offers) {
+        struct choice choice = { inquiry->place, inquiry->candidate, offer };
+
+        g_array_append_val(cluster->choices, choice);
+    }
+}
+
+static void inquiries_start(struct cluster *cluster, const struct candidate *candidate,
+                            GArray *inquiries)
+{
+    g_autoptr(GPtrArray) places = candidate_places(cluster->fleet, candidate);
+
+    EACH(struct place, place, places) {
+        struct inquiry inquiry = { cluster, place, candidate, NULL };
+
+        if (place->known) {
+            inquiry.call = place_call(place, CLOUD_OFFERS,
+                                      (struct cloud_input){ .candidate = candidate }, NULL);
+            g_ptr_array_add(cluster->fleet->kept, inquiry.call);
+        }
+        g_array_append_val(inquiries, inquiry);
+    }
+}
+
+void offers_gather(struct fleet *fleet, const GPtrArray *clusters)
+{
+    g_autoptr(GArray) inquiries = g_array_new(false, false, sizeof(struct inquiry));
+
+    EACH(struct cluster, cluster, clusters) {
+        const struct candidate *candidate;
+
+        cluster->choices = g_array_new(false, false, sizeof(struct choice));
+        cluster->no_offers = g_ptr_array_new_with_free_func(g_free);
+        for (guint i = 0; (candidate = cluster_candidate(cluster->want, i)); i++)
+            inquiries_start(cluster, candidate, inquiries);
+    }
+    for (guint i = 0; i < inquiries->len; i++) {
+        const struct inquiry *inquiry = &g_array_index(inquiries, struct inquiry, i);
+
+        if (!inquiry->call || engine_wait(fleet->engine, inquiry->call))
+            inquiry_read(inquiry);
+    }
+    EACH(struct cluster, cluster, clusters)
+        if (cluster->want->strategy == STRATEGY_CHEAPEST)
+            g_array_sort(cluster->choices, choice_compare_price);
+}
+
+char *choice_label(const struct choice *choice)
+{
+    const struct offer *offer = choice->offer;
+    const char *words[] = {
+        offer->zone ? offer->zone : choice->place->region,
+        offer->instance_type,
+        offer->spot ? "spot" : NULL,
+        choice->candidate->fabric == FABRIC_RDMA ? "rdma" : NULL,
+        offer->image,
+        offer->reservation,
+        offer->subnet,
+    };
+    GString *label = g_string_new(choice->place->provider_name);
+
+    for (size_t i = 0; i < G_N_ELEMENTS(words); i++)
+        if (words[i])
+            g_string_append_printf(label, " %s", words[i]);
+    return g_string_free(label, false);
+}
+
+char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t price_microusd,
+                     int64_t count)
+{
+    const struct project_spec *project = spec_project(fleet->engine->options.spec);
+    int64_t total = spent_microusd + price_microusd * count;
+    g_autofree char *cost = text_money(total);
+    g_autofree char *limit = text_money(project->max_hourly_cost);
+
+    if (!fleet_has_budget(fleet) || price_microusd == 0)
+        return NULL;
+    if (price_microusd == PRICE_UNKNOWN)
+        return g_strdup("its price is unknown, and max_hourly_cost is set");
+    if (total > project->max_hourly_cost)
+        return g_strdup_printf("the project would cost %s/h, above max_hourly_cost %s", cost,
+                               limit);
+    return NULL;
+}
+
+bool fleet_has_budget(const struct fleet *fleet)
+{
+    return spec_given(spec_project(fleet->engine->options.spec), "max_hourly_cost");
+}
+
+static char *price_refusal(const struct choice *choice)
+{
+    int64_t price = choice->offer->price_microusd, most = choice->candidate->max_price;
+    g_autofree char *cost = text_money(price);
+    g_autofree char *limit = text_money(most);
+
+    if (most && price == PRICE_UNKNOWN)
+        return g_strdup("its price is unknown, and max_price is set");
+    return most && price > most ? g_strdup_printf("%s/h is above max_price %s", cost, limit) : NULL;
+}
+
+/* A node that stays, which new ones must join. */
+static const struct node *cluster_anchor(const struct cluster *cluster)
+{
+    if (cluster->want->placement != PLACEMENT_TOGETHER)
+        return NULL;
+    EACH(const struct node, node, cluster->nodes)
+        if (node_stays(node) && !node->successor)
+            return node;
+    return NULL;
+}
+
+static bool choice_joins(const struct choice *choice, const struct node *anchor)
+{
+    return choice->place == anchor->place &&
+           (!choice->offer->zone || str_equal(choice->offer->zone, anchor->offer.zone)) &&
+           (choice->candidate->fabric == FABRIC_RDMA || !anchor->identity.fabric ||
+            node_fit(anchor, NULL)->fabric != FABRIC_RDMA);
+}
+
+/* Ruled out by itself, with its region or with its provider. */
+static bool choice_was_tried(const struct choice *choice, const char *label,
+                             const json_object *tried)
+{
+    return json_get(tried, label) || json_get(tried, choice->place->label) ||
+           json_get(tried, choice->place->provider_name);
+}
+
+const struct choice *choice_next(const struct cluster *cluster, struct search *search)
+{
+    const struct node *anchor = cluster_anchor(cluster);
+    bool elsewhere = false;
+
+    for (guint i = 0; i < cluster->choices->len; i++) {
+        const struct choice *choice = &g_array_index(cluster->choices, struct choice, i);
+        g_autofree char *label = choice_label(choice);
+        g_autofree char *refusal = NULL;
+
+        if (anchor && !choice_joins(choice, anchor)) {
+            elsewhere = true;
+            continue;
+        }
+        if (choice_was_tried(choice, label, search->tried))
+            continue;
+        refusal = price_refusal(choice);
+        if (!refusal)
+            refusal = budget_refusal(cluster->fleet, search->spent_microusd,
+                                     choice->offer->price_microusd, search->count);
+        if (!refusal)
+            return choice;
+        g_string_append_printf(search->reasons, "\n  %s: %s", label, refusal);
+    }
+    EACH(const char, reason, cluster->no_offers)
+        g_string_append_printf(search->reasons, "\n  %s", reason);
+    if (elsewhere)
+        g_string_append_printf(search->reasons,
+                               "\n  elsewhere: new nodes must join the others in %s; to move them "
+                               "all, use --replace %s",
+                               anchor->offer.zone ? anchor->offer.zone : anchor->place->label,
+                               cluster->record.address);
+    return NULL;
+}

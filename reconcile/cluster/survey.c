@@ -1,0 +1,325 @@
+/*
+ * survey.c - judge each node against the spec and the last listing. It changes no record.
+ */
+#include "reconcile/cluster/fleet.h"
+
+#include <string.h>
+
+char *offer_gpus_text(const struct offer *offer)
+{
+    return offer->gpu ? g_strdup_printf("%s:%" G_GINT64_FORMAT, offer->gpu, offer->gpu_count)
+                      : NULL;
+}
+
+/* Notes a field that rules a node out, and returns false. */
+static bool differs(json_object *changes, const char *field, const char *has, const char *wants)
+{
+    if (changes)
+        change_add(changes, field, json_string_or_null(has), json_string_or_null(wants));
+    return false;
+}
+
+static bool fits_name(json_object *changes, const char *field, const char *has, const char *wants)
+{
+    return !wants || str_equal(has, wants) || differs(changes, field, has, wants);
+}
+
+static bool fits_list(json_object *changes, const char *field, const char *has, GPtrArray *wants)
+{
+    g_autoptr(GString) text = NULL;
+
+    if (!array_length(wants) ||
+        (has && g_ptr_array_find_with_equal_func(wants, has, g_str_equal, NULL)))
+        return true;
+    text = g_string_new(NULL);
+    EACH(const char, want, wants)
+        g_string_append_printf(text, "%s%s", text->len ? ", " : "", want);
+    return differs(changes, field, has, text->str);
+}
+
+static bool fits_gpus(json_object *changes, const struct offer *offer, const GPtrArray *requests)
+{
+    g_autofree char *has = NULL;
+    g_autofree char *wants = NULL;
+
+    if (!array_length(requests))
+        return true;
+    EACH(const struct gpu_request, request, requests)
+        if (offer->gpu &&
+            gpu_request_accepts(request, offer->gpu, offer->gpu_memory_mib, offer->gpu_count))
+            return true;
+    has = offer_gpus_text(offer);
+    wants = gpu_requests_text(requests);
+    return differs(changes, "gpus", has, wants);
+}
+
+/* Replacing a node would not change a host's GPUs, so there `gpus` is checked and not placed. */
+static bool fits_host(json_object *changes, const struct node *node)
+{
+    const struct provider *provider = node->place->provider;
+    g_autoptr(GPtrArray) hosts = g_ptr_array_new_with_free_func(g_free);
+
+    provider->ops->hosts(provider, hosts);
+    return !node->instance_id ||
+           g_ptr_array_find_with_equal_func(hosts, node->instance_id, g_str_equal, NULL) ||
+           differs(changes, "host", node->instance_id, NULL);
+}
+
+static bool fits_disk(json_object *changes, const struct node *node)
+{
+    int64_t has = node->identity.disk, wants = node->cluster->want->disk;
+    g_autofree char *before = NULL;
+    g_autofree char *after = NULL;
+
+    if (!wants || has == wants)
+        return true;
+    before = has ? disk_text(has) : NULL;
+    after = disk_text(wants);
+    return differs(changes, "disk", before, after);
+}
+
+char *disk_text(int64_t bytes)
+{
+    return g_strdup_printf("%" G_GINT64_FORMAT "GB", (bytes + GIB(1) - 1) / GIB(1));
+}
+
+static bool fits_candidate(const struct node *node, const struct candidate *c, json_object *changes)
+{
+    const struct offer *offer = &node->offer;
+    const struct place *place = node->place;
+    bool fits = fits_disk(changes, node);
+
+    if (!fits_name(changes, "provider", place->provider_name, c->provider))
+        return false;
+    if (!place->provider_is_declared)
+        return differs(changes, "provider", place->type, "another type");
+    if (place->provider->ops->hosts)
+        return fits_host(changes, node) && fits;
+    fits &= fits_list(changes, "regions", place->region, c->regions);
+    fits &= fits_list(changes, "zones", offer->zone, c->zones);
+    fits &= fits_gpus(changes, offer, c->gpus);
+    fits &= fits_name(changes, "instance_type", offer->instance_type, c->instance_type);
+    fits &= fits_name(changes, "image", offer->image, c->image);
+    fits &= fits_name(changes, "spot", offer->spot ? "true" : "false",
+                      c->spot == SPOT_AUTO     ? NULL
+                      : c->spot == SPOT_ALWAYS ? "true"
+                                               : "false");
+    fits &= fits_name(changes, "fabric", node->identity.fabric ? "rdma" : "none",
+                      c->fabric == FABRIC_RDMA ? "rdma" : NULL);
+    fits &= fits_name(changes, "reservation", offer->reservation, c->reservation);
+    fits &= fits_name(changes, "subnet", offer->subnet, c->subnet);
+    fits &= fits_name(changes, "instance_profile", offer->instance_profile, c->instance_profile);
+    return fits;
+}
+
+const struct candidate *node_fit(const struct node *node, json_object *changes)
+{
+    const struct cluster_spec *want = node->cluster->want;
+    const struct candidate *candidate, *nearest = &want->first;
+
+    for (guint i = 0; (candidate = cluster_candidate(want, i)); i++) {
+        if (fits_candidate(node, candidate, NULL))
+            return candidate;
+        if (!str_equal(nearest->provider, node->place->provider_name))
+            nearest =
+                str_equal(candidate->provider, node->place->provider_name) ? candidate : nearest;
+    }
+    if (changes)
+        fits_candidate(node, nearest, changes);
+    return NULL;
+}
+
+bool fleet_owns(const struct fleet *fleet, const struct identity *identity)
+{
+    const struct engine *engine = fleet->engine;
+    const struct cluster *cluster;
+
+    if (str_equal(identity->owner, engine->owner))
+        return true;
+    if (!engine->options.adopt || !identity->cluster)
+        return false;
+    cluster = ledger_find(fleet->ledger, &cluster_type, identity->cluster);
+    return engine->options.goal == GOAL_NOTHING ||
+           (cluster && cluster->want && engine_targets(engine, cluster->record.address, false));
+}
+
+bool cluster_is_protected(const struct cluster *cluster)
+{
+    if (cluster->protect)
+        return true;
+    EACH(const struct node, node, cluster->nodes) {
+        const struct instance *instance;
+
+        if (node->role != ROLE_FOREIGN && node_presence(node, &instance) == PRESENCE_PRESENT &&
+            instance && instance->identity.protect && !node->launching && !node->doomed)
+            return true;
+    }
+    return false;
+}
+
+bool cluster_should_protect(const struct cluster *cluster)
+{
+    const struct cluster_spec *want = cluster->want;
+
+    return want && spec_given(want, "protect") ? want->protect : cluster_is_protected(cluster);
+}
+
+const char *node_unseen_reason(const struct node *node)
+{
+    const struct instance *instance;
+
+    node_presence(node, &instance);
+    if (instance)
+        return instance->reason ? instance->reason : "it does not answer";
+    return node->place->known ? "it is not listed yet" : node->place->err.text;
+}
+
+void node_cost(const struct node *node, struct cost *cost, int64_t count)
+{
+    const struct instance *instance;
+    enum presence presence = node_presence(node, &instance);
+    bool idle = presence == PRESENCE_ABSENT || (instance && instance->state == INSTANCE_STOPPED);
+
+    if (node->record.removed || node->gone || node->role == ROLE_FOREIGN)
+        return;
+    /* One that is about to start counts already, so that launches cannot overspend together. */
+    if (!idle || (node->launching && !node->instance_id && !node->doomed) || node->just_started)
+        cost_add(cost, node->offer.price_microusd, node->offer.price_estimated, count);
+}
+
+struct cost fleet_cost(const struct fleet *fleet)
+{
+    struct cost cost = { 0 };
+
+    EACH(const struct node, node, ledger_list(fleet->ledger, &node_type))
+        node_cost(node, &cost, 1);
+    EACH(const struct place, place, fleet->places)
+        EACH(const struct side, side, place->sides)
+            if (!side->instance_id && side->price_microusd > 0 &&
+                fleet_owns(fleet, &side->identity))
+                cost_add(&cost, side->price_microusd, true, 1);
+    return cost;
+}
+
+/* The role that follows from the node alone. */
+static enum role node_judge(const struct node *node)
+{
+    const struct cluster *cluster = node->cluster;
+    const struct instance *instance;
+    enum presence presence = node_presence(node, &instance);
+    bool deleting = instance && instance->state == INSTANCE_DELETING;
+    bool tagged = presence == PRESENCE_PRESENT && instance && instance->identity.owner;
+
+    if (presence == PRESENCE_UNKNOWN)
+        return ROLE_UNSEEN;
+    if (!fleet_owns(cluster->fleet, tagged ? &instance->identity : &node->identity) &&
+        (tagged || !node->record.stored))
+        return ROLE_FOREIGN;
+    if (node->doomed)
+        return ROLE_LEAVING;
+    if (node->launching)
+        return ROLE_LAUNCHING;
+    if (presence == PRESENCE_LAGGING)
+        return ROLE_UNSEEN;
+    if (presence == PRESENCE_ABSENT || deleting)
+        return ROLE_LOST;
+    if (!node->record.stored && tombstone_exists(cluster->fleet, &node->identity))
+        return ROLE_LEAVING;
+    return ROLE_MEMBER;
+}
+
+bool node_stays(const struct node *node)
+{
+    return !node->record.removed && !node->doomed &&
+           (node->role == ROLE_MEMBER || node->role == ROLE_LAUNCHING || node->role == ROLE_UNSEEN);
+}
+
+/* By rank. Within one, what the journal knows comes first, and then the older. */
+static int node_compare(const void *left, const void *right)
+{
+    const struct node *a = *(struct node *const *)left, *b = *(struct node *const *)right;
+
+    if (a->identity.rank != b->identity.rank)
+        return a->identity.rank < b->identity.rank ? -1 : 1;
+    if (a->record.stored != b->record.stored)
+        return a->record.stored ? -1 : 1;
+    if (a->created_ms != b->created_ms)
+        return a->created_ms < b->created_ms ? -1 : 1;
+    return strcmp(a->record.key, b->record.key);
+}
+
+/* An interrupted launch goes on only if the spec still wants all that it began. */
+static void cluster_judge_launch(struct cluster *cluster)
+{
+    enum goal goal = cluster->fleet->engine->options.goal;
+    bool stale = false;
+
+    if (goal != GOAL_SPEC && goal != GOAL_NOTHING)
+        return;
+    EACH(const struct node, node, cluster->nodes)
+        if (node->role == ROLE_LAUNCHING)
+            stale |= !cluster->want || !node_fit(node, NULL);
+    EACH(struct node, node, cluster->nodes)
+        if (node->role == ROLE_LAUNCHING && (stale || node->identity.rank >= cluster->size))
+            node->role = ROLE_LEAVING;
+}
+
+static bool node_is_outdated(const struct node *node)
+{
+    const struct engine *engine = node->cluster->fleet->engine;
+
+    return !node_fit(node, NULL) ||
+           (node->created_ms < engine->began_ms &&
+            addresses_cover(engine->options.replace, node->record.address));
+}
+
+/* A replacement that never became ready, and that the spec has turned away from, replaces nothing.
+ */
+static void node_succeed(struct node *node)
+{
+    const struct cluster *cluster = node->cluster;
+    struct node *old =
+        node->replaces ? ledger_find(cluster->fleet->ledger, &node_type, node->replaces) : NULL;
+
+    if (old && node_stays(node) && node->identity.rank < cluster->size &&
+        (node->was_ready || (cluster->want && node_fit(node, NULL))))
+        old->successor = node;
+}
+
+static void node_seat(struct node *node)
+{
+    struct cluster *cluster = node->cluster;
+    enum goal goal = cluster->fleet->engine->options.goal;
+    int64_t rank = node->identity.rank;
+    bool has_room = rank < cluster->size && !cluster->holders[rank];
+
+    if (node->role == ROLE_MEMBER && node->successor) {
+        node->role = ROLE_SUPERSEDED;
+    } else if (node->role == ROLE_MEMBER && !has_room) {
+        if (goal == GOAL_SPEC || goal == GOAL_NOTHING || !node->record.stored)
+            node->role = ROLE_SURPLUS;
+    } else if (has_room && !node->successor && node_stays(node)) {
+        cluster->holders[rank] = node;
+        if (node->role == ROLE_MEMBER && cluster->want && node_is_outdated(node))
+            node->role = ROLE_OUTDATED;
+    }
+}
+
+void cluster_survey(struct cluster *cluster)
+{
+    g_ptr_array_sort(cluster->nodes, node_compare);
+    g_free(cluster->holders);
+    cluster->holders = g_new0(struct node *, cluster->size + 1);
+    EACH(struct node, node, cluster->nodes) {
+        node->role = node_judge(node);
+        node->successor = NULL;
+        node->task = NULL;
+        node->replaced = false;
+    }
+    cluster_judge_launch(cluster);
+    EACH(struct node, node, cluster->nodes)
+        node_succeed(node);
+    EACH(struct node, node, cluster->nodes)
+        node_seat(node);
+    cluster_changed(cluster);
+}

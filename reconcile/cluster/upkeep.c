@@ -1,0 +1,252 @@
+/*
+ * upkeep.c - the changes to a cluster that are made in place, away from its nodes: its record, its
+ * tags and its firewall. Each is one step that can be repeated.
+ */
+#include "reconcile/cluster/fleet.h"
+
+#include <string.h>
+
+#define SSH_PORT 22
+
+enum {
+    UPKEEP_WORKING = 1,
+    UPKEEP_DONE,
+};
+
+struct step upkeep_settle(struct task *task, struct future *call)
+{
+    return future_error(call) ? step_halt(task, future_error(call)) : step_next(UPKEEP_DONE);
+}
+
+struct upkeep {
+    struct step (*work)(struct task *task, void *subject);
+    void *subject;
+};
+
+static struct step upkeep_working(struct task *task)
+{
+    const struct upkeep *upkeep = task->data;
+
+    return upkeep->work(task, upkeep->subject);
+}
+
+static const struct state upkeep_states[] = {
+    [UPKEEP_WORKING] = { "updating", upkeep_working },
+    [UPKEEP_DONE] = { "updated", .outcome = OUTCOME_DONE },
+};
+
+static const struct machine upkeep_machine = { MACHINE(upkeep_states), .quiet = true };
+
+struct task upkeep_task(const char *address, struct step (*work)(struct task *task, void *subject),
+                        void *subject)
+{
+    return (struct task){ &upkeep_machine, UPKEEP_WORKING, address,
+                          .data =
+                              g_memdup2(&(struct upkeep){ work, subject }, sizeof(struct upkeep)),
+                          .data_free = g_free };
+}
+
+static bool cluster_record_differs(const struct cluster *cluster)
+{
+    g_autoptr(json_object) applied = spec_to_json(cluster->want);
+    g_autoptr(json_object) secrets = cluster_secret_digests(cluster);
+
+    return !json_object_equal(applied, cluster->applied) ||
+           !json_object_equal(secrets, cluster->secrets) ||
+           cluster->protect != cluster_should_protect(cluster);
+}
+
+static struct step record_work(struct task *task, void *subject)
+{
+    struct cluster *cluster = subject;
+    struct fleet *fleet = cluster->fleet;
+
+    engine_record_owner(fleet->engine);
+    if (cluster_record_differs(cluster)) {
+        cluster->protect = cluster_should_protect(cluster);
+        json_object_put(cluster->applied);
+        cluster->applied = spec_to_json(cluster->want);
+        json_object_put(cluster->secrets);
+        cluster->secrets = cluster_secret_digests(cluster);
+        ledger_touch(fleet->ledger, &cluster->record);
+    }
+    EACH(struct node, node, cluster->nodes)
+        if (!node->record.stored && (node->role == ROLE_MEMBER || node->role == ROLE_OUTDATED))
+            node_move(node, NODE_BOOTING);
+    return step_next(UPKEEP_DONE);
+}
+
+struct task record_task(struct cluster *cluster)
+{
+    return upkeep_task(cluster->record.address, record_work, cluster);
+}
+
+static struct step settle_work(struct task *task, void *subject)
+{
+    struct cluster *cluster = subject;
+
+    ledger_move(cluster->fleet->ledger, &cluster->record, "ready", NULL);
+    return step_next(UPKEEP_DONE);
+}
+
+struct task settle_task(struct cluster *cluster)
+{
+    return upkeep_task(cluster->record.address, settle_work, cluster);
+}
+
+static struct step forget_work(struct task *task, void *subject)
+{
+    struct cluster *cluster = subject;
+
+    ledger_move(cluster->fleet->ledger, &cluster->record, "gone", NULL);
+    ledger_remove(cluster->fleet->ledger, &cluster->record);
+    return step_next(UPKEEP_DONE);
+}
+
+struct task forget_task(struct cluster *cluster)
+{
+    return upkeep_task(cluster->record.address, forget_work, cluster);
+}
+
+/* Whether every label is there with its value. */
+static bool labels_within(json_object *labels, const json_object *others, bool with_values)
+{
+    if (!labels)
+        return true;
+    json_object_object_foreach(labels, key, value)
+        if (with_values ? !json_object_equal(value, json_get(others, key)) : !json_get(others, key))
+            return false;
+    return true;
+}
+
+bool node_tags_differ(const struct node *node, const struct instance *instance, bool protect)
+{
+    const struct identity *has = &instance->identity;
+    struct identity wants = cluster_identity(node->cluster);
+
+    return !str_equal(has->owner, wants.owner) || !str_equal(has->project, wants.project) ||
+           !str_equal(has->cluster, wants.cluster) || has->protect != protect ||
+           !labels_within(wants.labels, has->labels, true) ||
+           !labels_within(node->identity.labels, wants.labels, false);
+}
+
+static struct step tag_settle(struct task *task, struct future *call)
+{
+    struct node *node = ((struct upkeep *)task->data)->subject;
+
+    if (!future_error(call)) {
+        str_set(&node->identity.owner, node->cluster->fleet->engine->owner);
+        json_object_put(node->identity.labels);
+        node->identity.labels = json_object_get(node->cluster->want->labels);
+        node_touch(node);
+        ledger_note(node->cluster->fleet->ledger, task->address, NULL, "tagged", NULL);
+    }
+    return upkeep_settle(task, call);
+}
+
+static struct step tag_work(struct task *task, void *node)
+{
+    return step_call(place_batch(node, CLOUD_TAG, false), tag_settle, "its tags to be set");
+}
+
+struct task tag_task(struct node *node)
+{
+    return upkeep_task(node->record.address, tag_work, node);
+}
+
+static void rule_add(GHashTable *rules, const char *protocol, int64_t first, int64_t last,
+                     const char *source)
+{
+    g_hash_table_add(rules, rule_text(protocol, (int)first, (int)last, source));
+}
+
+/* Nodes in other places are beyond the provider's groups, so they are let in by address. */
+static void rules_add_distant(GHashTable *rules, struct cluster *from, const struct place *place,
+                              const char *protocol, int64_t first, int64_t last)
+{
+    EACH(const struct node, node, cluster_members(from)) {
+        const char *address = node->access.public_address;
+        g_autofree char *range = NULL;
+
+        if (site_get(node->place, NULL) == site_get(place, NULL) || !address ||
+            !(node->place->provider->ops->features & CLOUD_HAS_FIREWALL))
+            continue;
+        range = g_strconcat(address, strchr(address, ':') ? "/128" : "/32", NULL);
+        rule_add(rules, protocol, first, last, range);
+    }
+}
+
+static int text_compare(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
+{
+    g_autoptr(GHashTable) rules = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    GPtrArray *sorted = g_ptr_array_new_with_free_func(g_free);
+    GHashTableIter iter;
+    void *text;
+
+    rule_add(rules, "all", 0, 0, RULE_FROM_CLUSTER);
+    if (cluster->want->placement == PLACEMENT_ANYWHERE)
+        rules_add_distant(rules, cluster, place, "all", 0, 0);
+    EACH(const char, range, cluster->want->ssh->from)
+        rule_add(rules, "tcp", SSH_PORT, SSH_PORT, range);
+    EACH(const struct port_spec, port, cluster->want->ports) {
+        const char *protocol = port->udp ? "udp" : "tcp";
+
+        rule_add(rules, protocol, port->first, port->last, RULE_FROM_PROJECT);
+        EACH(const char, range, port->from)
+            rule_add(rules, protocol, port->first, port->last, range);
+        EACH(struct cluster, other, cluster->fleet->clusters)
+            if (other != cluster)
+                rules_add_distant(rules, other, place, protocol, port->first, port->last);
+    }
+    for (g_hash_table_iter_init(&iter, rules); g_hash_table_iter_next(&iter, &text, NULL);)
+        g_ptr_array_add(sorted, g_strdup(text));
+    g_ptr_array_sort(sorted, text_compare);
+    return sorted;
+}
+
+struct future *node_prepare(struct node *node, bool firewall_only)
+{
+    struct cluster *cluster = node->cluster;
+    struct place *place = node->place;
+    GPtrArray *texts, *sides;
+    struct cloud_input input = { .identity = &node->identity,
+                                 .candidate = node_fit(node, NULL),
+                                 .offer = &node->offer,
+                                 .firewall_only = firewall_only };
+    struct error err = { 0 };
+
+    if (!cluster->public_key && !(cluster->public_key = cluster_public_key(cluster, &err)))
+        return future_failed(cluster->fleet->engine->loop, &err);
+    input.public_key = cluster->public_key;
+    input.rules = texts = firewall_rules(cluster, place);
+    input.sides = sides = g_ptr_array_new();
+    EACH(struct side, side, place->sides)
+        if (side_is_ours(place, side) &&
+            (!side->identity.cluster || str_equal(side->identity.cluster, cluster->record.key)))
+            g_ptr_array_add(sides, side);
+    return place_call(place, CLOUD_PREPARE, input, arrays_own(texts, sides));
+}
+
+static struct step firewall_settle(struct task *task, struct future *call)
+{
+    const struct node *node = ((struct upkeep *)task->data)->subject;
+
+    if (!future_error(call))
+        ledger_note(node->cluster->fleet->ledger, task->address, NULL, "firewall_set", NULL);
+    return upkeep_settle(task, call);
+}
+
+static struct step firewall_work(struct task *task, void *node)
+{
+    return step_call(node_prepare(node, true), firewall_settle, "its firewall to be set");
+}
+
+struct task firewall_task(struct node *node)
+{
+    return upkeep_task(node->cluster->record.address, firewall_work, node);
+}
