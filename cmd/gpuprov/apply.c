@@ -1,0 +1,20 @@
+#include "cmd/gpuprov/converge.h"
+
+static int apply_run(const struct registry *registry, const struct arguments *arguments)
+{
+    return converge(registry, arguments, GOAL_SPEC);
+}
+
+const struct command apply_command = {
+    .name = "apply",
+    .summary = "Make the world match the spec; safe to repeat and to kill",
+    .details =
+        "On a terminal it shows the plan and asks before it spends or destroys. Elsewhere it\n"
+        "creates, repairs and cleans up, and holds what would destroy data until --yes.\n\n"
+        "Exit status: 0 converged, 1 bad file or usage, 2 not converged, 3 another run holds\n"
+        "the project.\n\n"
+        "Example:\n  gpuprov apply -f cluster.yaml --timeout 30m",
+    .takes =
+        TAKES_FILES | TAKES_JSON | TAKES_TARGETS | TAKES_CHANGES | TAKES_OWNERSHIP | TAKES_CONSENT,
+    .run = apply_run,
+};

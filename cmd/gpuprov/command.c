@@ -1,0 +1,142 @@
+/*
+ * command.c - the options that commands share, and their parsing.
+ */
+#include "cmd/gpuprov/command.h"
+
+#include <stdio.h>
+
+#include "base/log.h"
+#include "cmd/gpuprov/terminal.h"
+
+static struct arguments given;
+static gboolean no_color;
+
+static gboolean read_duration(const char *name, const char *value, void *unused, GError **failure)
+{
+    int64_t *duration_ms =
+        str_equal(name, "--timeout") ? &given.timeout_ms : &given.lock_timeout_ms;
+    struct error err = { 0 };
+
+    if (spec_read_duration(value, duration_ms, &err))
+        return true;
+    g_set_error(failure, G_OPTION_ERROR, G_OPTION_ERROR_BAD_VALUE, "%s: %s", name, err.text);
+    return false;
+}
+
+static gboolean read_refresh(const char *name, const char *value, void *unused, GError **failure)
+{
+    given.trust_journal = g_ascii_strcasecmp(value, "false") == 0;
+    if (given.trust_journal || g_ascii_strcasecmp(value, "true") == 0)
+        return true;
+    g_set_error(failure, G_OPTION_ERROR, G_OPTION_ERROR_BAD_VALUE, "%s takes true or false", name);
+    return false;
+}
+
+/* GLib converts plain strings from the locale's character set, and leaves file names as they are.
+ */
+#define TEXT G_OPTION_ARG_FILENAME
+#define TEXTS G_OPTION_ARG_FILENAME_ARRAY
+
+static const struct {
+    unsigned taken_with;
+    GOptionEntry entry;
+} shared_options[] = {
+    { TAKES_FILES,
+      { "file", 'f', 0, TEXTS, &given.files,
+        "A spec file, a directory of them, or - (default: gpuprov.yaml)", "PATH" } },
+    { TAKES_PROJECT,
+      { "project", 'p', 0, TEXT, &given.project, "The project, in place of a file", "NAME" } },
+    { TAKES_CONSENT,
+      { "yes", 'y', 0, G_OPTION_ARG_NONE, &given.yes, "Approve everything, without asking",
+        NULL } },
+    { TAKES_CONSENT,
+      { "approve", 0, 0, TEXTS, &given.approve, "Approve destroying one kind of resource",
+        "KIND" } },
+    { TAKES_TARGETS,
+      { "target", 0, 0, TEXTS, &given.targets, "Only this address, as in cluster/train",
+        "ADDRESS" } },
+    { TAKES_CHANGES,
+      { "replace", 0, 0, TEXTS, &given.replace, "Make the nodes at this address anew",
+        "ADDRESS" } },
+    { TAKES_OWNERSHIP,
+      { "adopt", 0, 0, G_OPTION_ARG_NONE, &given.adopt,
+        "Take over what another owner made in this project", NULL } },
+    { TAKES_OWNERSHIP,
+      { "forget", 0, 0, TEXTS, &given.forget, "Drop a node that cannot be seen from the journal",
+        "ADDRESS" } },
+    { TAKES_CONSENT,
+      { "forget-host-key", 0, 0, TEXTS, &given.forget_keys, "Trust the key that this host has now",
+        "ALIAS" } },
+    { TAKES_CONSENT,
+      { "timeout", 0, 0, G_OPTION_ARG_CALLBACK, read_duration,
+        "Stop after this long, leaving the work resumable", "DURATION" } },
+    { TAKES_CONSENT,
+      { "lock-timeout", 0, 0, G_OPTION_ARG_CALLBACK, read_duration,
+        "Wait this long for another run to end", "DURATION" } },
+    { TAKES_REFRESH,
+      { "refresh", 0, 0, G_OPTION_ARG_CALLBACK, read_refresh,
+        "With false, trust the journal and contact nothing", "BOOL" } },
+    { TAKES_JSON, { "json", 0, 0, G_OPTION_ARG_NONE, &given.json, "Print JSON", NULL } },
+    { ~0u,
+      { "no-color", 0, 0, G_OPTION_ARG_NONE, &no_color, "Print no colour, as with NO_COLOR",
+        NULL } },
+    { ~0u, { G_OPTION_REMAINING, 0, 0, TEXTS, &given.words, NULL, NULL } },
+};
+
+static GOptionContext *context_new(const struct command *command)
+{
+    GOptionContext *context = g_option_context_new(command->operands);
+
+    g_option_context_set_summary(context, command->summary);
+    g_option_context_set_description(context, command->details);
+    if (command->options)
+        g_option_context_add_main_entries(context, command->options, NULL);
+    for (size_t i = 0; i < G_N_ELEMENTS(shared_options); i++)
+        if (shared_options[i].taken_with == ~0u || (command->takes & shared_options[i].taken_with))
+            g_option_context_add_main_entries(
+                context, (GOptionEntry[]){ shared_options[i].entry, { 0 } }, NULL);
+    return context;
+}
+
+static bool arguments_parse(const struct command *command, char **argv, struct error *err)
+{
+    g_autoptr(GOptionContext) context = context_new(command);
+    g_autoptr(GError) failure = NULL;
+    int argc = 0;
+    guint words;
+
+    while (argv[argc] && !str_equal(argv[argc], "--"))
+        argc++;
+    given.command = argv[argc] && argv[argc + 1] ? argv + argc + 1 : NULL;
+    if (!g_option_context_parse(context, &argc, &argv, &failure))
+        return error_set(err, ERR_INVALID, "%s", failure->message);
+    words = given.words ? g_strv_length(given.words) : 0;
+    if (words < command->words_min)
+        return error_set(err, ERR_INVALID, "%s needs %s", command->name, command->operands);
+    if (words > command->words_max)
+        return error_set(err, ERR_INVALID, "unexpected argument `%s`%s",
+                         given.words[command->words_max],
+                         command->runs_command          ? "; a command goes after `--`"
+                         : command->takes & TAKES_FILES ? "; a file goes after -f"
+                                                        : "");
+    if (given.command && !command->runs_command)
+        return error_set(err, ERR_INVALID, "%s runs no command", command->name);
+    if (given.files && given.project)
+        return error_set(err, ERR_INVALID, "give -f or -p, not both");
+    return true;
+}
+
+int command_run(const struct command *command, const struct registry *registry, char **argv)
+{
+    g_autofree char *name = g_strconcat("gpuprov ", command->name, NULL);
+    struct error err = { 0 };
+
+    g_set_prgname(name);
+    if (!arguments_parse(command, argv, &err)) {
+        log_error("%s\nSee `%s --help`.", err.text, name);
+        return EXIT_USAGE;
+    }
+    if (no_color)
+        terminal_forbid_color();
+    return command->run(registry, &given);
+}

@@ -1,0 +1,57 @@
+/*
+ * command.h - a command is one file: its options in, its rendering out.
+ */
+#pragma once
+
+#include "reconcile/engine.h"
+
+enum {
+    EXIT_USAGE = 1, /* a bad file or command line; nothing was changed */
+    EXIT_UNFINISHED = 2,
+    EXIT_BUSY = 3,
+};
+
+#define JSON_FORMAT_VERSION 1
+
+/* The shared options that a command takes. */
+enum {
+    TAKES_FILES = 1 << 0,
+    TAKES_PROJECT = 1 << 1,
+    TAKES_JSON = 1 << 2,
+    TAKES_TARGETS = 1 << 3,
+    TAKES_REFRESH = 1 << 4,
+    TAKES_CHANGES = 1 << 5, /* --replace */
+    TAKES_OWNERSHIP = 1 << 6,
+    TAKES_CONSENT = 1 << 7, /* and all else that goes with changing the world */
+};
+
+/* Lists end in NULL, and are NULL when empty. */
+struct arguments {
+    char **words;   /* before any `--` */
+    char **command; /* after it */
+    char **files;
+    char *project;
+    gboolean json;
+    char **targets, **replace, **forget, **forget_keys, **approve;
+    gboolean adopt, yes, trust_journal;
+    int64_t timeout_ms, lock_timeout_ms;
+};
+
+struct command {
+    const char *name;
+    const char *operands; /* for the usage line */
+    const char *summary;
+    const char *details; /* ends with an example */
+    unsigned takes;
+    unsigned words_min, words_max;
+    bool runs_command; /* takes `-- CMD` */
+    const GOptionEntry *options;
+    int (*run)(const struct registry *registry, const struct arguments *arguments);
+};
+
+/* Parses the command's arguments, argv[0] being its name, and runs it. */
+int command_run(const struct command *command, const struct registry *registry, char **argv);
+
+extern const struct command apply_command, destroy_command, events_command, exec_command,
+    gc_command, init_command, logs_command, plan_command, schema_command, ssh_command,
+    ssh_config_command, status_command, validate_command;

@@ -1,0 +1,294 @@
+#include "cmd/gpuprov/render.h"
+
+#include <string.h>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cmd/gpuprov/terminal.h"
+
+#define DETAIL_INDENT 6
+#define SCRIPT_LINES_MAX 12
+
+static const struct {
+    const char *symbol;
+    enum color color;
+} op_styles[] = {
+    [OP_CREATE] = { "+", COLOR_GREEN },  [OP_UPDATE] = { "~", COLOR_YELLOW },
+    [OP_REPLACE] = { "+/-", COLOR_RED }, [OP_DELETE] = { "-", COLOR_RED },
+    [OP_ADOPT] = { "<=", COLOR_CYAN },   [OP_CLEANUP] = { "-", COLOR_YELLOW },
+};
+
+char *cost_text(const struct cost *cost)
+{
+    g_autofree char *money = text_money(cost->microusd);
+
+    if (cost->unknown > 0 && !cost->microusd)
+        return g_strdup("unknown");
+    if (cost->unknown > 0)
+        return g_strdup_printf("%s/h and %d unknown prices", money, (int)cost->unknown);
+    return g_strconcat(money, "/h", cost->estimated > 0 ? " (estimated)" : "", NULL);
+}
+
+/* Lists read as they would be typed in YAML. The caller frees it. */
+static char *value_text(json_object *value)
+{
+    GString *text;
+
+    if (!value)
+        return g_strdup("(none)");
+    if (json_object_is_type(value, json_type_object))
+        return g_strdup(json_text(value));
+    if (!json_object_is_type(value, json_type_array))
+        return g_strchomp(g_strdup(json_object_get_string(value)));
+    text = g_string_new("[");
+    for (size_t i = 0; i < json_length(value); i++) {
+        g_autofree char *item = value_text(json_object_array_get_idx(value, i));
+
+        g_string_append_printf(text, "%s%s", i ? ", " : "", item);
+    }
+    return g_string_free(g_string_append_c(text, ']'), false);
+}
+
+static char **value_lines(json_object *value)
+{
+    char **lines;
+
+    if (!json_object_is_type(value, json_type_array)) {
+        g_autofree char *text = value ? value_text(value) : g_strdup("");
+
+        return g_strsplit(text, "\n", -1);
+    }
+    lines = g_new0(char *, json_length(value) + 1);
+    for (size_t i = 0; i < json_length(value); i++)
+        lines[i] = value_text(json_object_array_get_idx(value, i));
+    return lines;
+}
+
+/* The lines of one side that the other lacks. Returns how many there are. */
+static unsigned lines_print(char **lines, char **others, char sign, int indent, bool first)
+{
+    g_autoptr(GHashTable) shared = g_hash_table_new(g_str_hash, g_str_equal);
+    unsigned count = 0;
+
+    for (char **other = others; *other; other++)
+        g_hash_table_add(shared, *other);
+    for (char **line = lines; *line; line++) {
+        if (g_hash_table_contains(shared, *line) || ++count > SCRIPT_LINES_MAX)
+            continue;
+        print(stdout, sign == '+' ? COLOR_GREEN : COLOR_RED, "%*s%c %s",
+              first && count == 1 ? 0 : indent, "", sign, *line);
+        putchar('\n');
+    }
+    if (count > SCRIPT_LINES_MAX)
+        print(stdout, COLOR_DIM, "%*s%c and %u more lines\n", indent, "", sign,
+              count - SCRIPT_LINES_MAX);
+    return count;
+}
+
+static void change_print(json_object *change, enum op op, int width)
+{
+    json_object *old = json_get(change, "before"), *new = json_get(change, "after");
+    g_autofree char *before = value_text(old);
+    g_autofree char *after = value_text(new);
+    int indent = DETAIL_INDENT + width;
+
+    print(stdout, COLOR_NONE, "%*s%-*s", DETAIL_INDENT, "", width,
+          json_get_string(change, "field"));
+    if (strchr(before, '\n') || strchr(after, '\n') ||
+        (old && strlen(before) + strlen(after) > 70)) {
+        g_auto(GStrv) old_lines = value_lines(op == OP_CREATE ? NULL : old);
+        g_auto(GStrv) new_lines = value_lines(new);
+        unsigned removed = lines_print(old_lines, new_lines, '-', indent, true);
+
+        if (!lines_print(new_lines, old_lines, '+', indent, !removed) && !removed)
+            puts("(its lines are reordered or repeated)");
+        return;
+    }
+    if (op != OP_CREATE)
+        print(stdout, COLOR_NONE, "%s -> ", before);
+    print(stdout, COLOR_NONE, "%s", after);
+    if (op == OP_REPLACE)
+        print(stdout, COLOR_RED, "  # forces replacement");
+    putchar('\n');
+}
+
+static void price_print(const struct action *action, guint count, int width)
+{
+    struct cost each = action->cost;
+    const char *verb = each.microusd < 0 || each.unknown < 0 ? "saves" : "costs";
+    g_autofree char *text = NULL;
+
+    if (!each.microusd && !each.unknown)
+        return;
+    each = (struct cost){ ABS(each.microusd), ABS(each.estimated), ABS(each.unknown) };
+    text = cost_text(&each);
+    print(stdout, COLOR_NONE, "%*s%-*s%s%s\n", DETAIL_INDENT, "", width, verb, text,
+          count > 1 && !each.unknown ? " for each node" : "");
+}
+
+static void group_print(const struct action *action, const char *addresses, guint count)
+{
+    const char *symbol = action->deletes_first ? "-/+" : op_styles[action->op].symbol;
+    int width = (int)strlen("costs");
+
+    print(stdout, op_styles[action->op].color, "%3s %s ", symbol, op_name(action->op));
+    print(stdout, COLOR_BOLD, "%s", addresses);
+    print(stdout, COLOR_DIM, ": %s", action->reason);
+    putchar('\n');
+    for (size_t i = 0; i < json_length(action->changes); i++)
+        width = MAX(width, (int)strlen(json_get_string(
+                               json_object_array_get_idx(action->changes, i), "field")));
+    width += 2;
+    for (size_t i = 0; i < json_length(action->changes); i++)
+        change_print(json_object_array_get_idx(action->changes, i), action->op, width);
+    price_print(action, count, width);
+    if (action->hold) {
+        print(stdout, COLOR_RED, "%*s! held: ", DETAIL_INDENT, "");
+        print_lines(stdout, COLOR_RED, DETAIL_INDENT + 2, action->hold_reason);
+    } else if (action->destroys) {
+        print(stdout, COLOR_RED, "%*s! destroys data, so it needs approval", DETAIL_INDENT, "");
+        putchar('\n');
+    }
+    putchar('\n');
+}
+
+static bool actions_alike(const struct action *a, const struct action *b)
+{
+    return a->op == b->op && a->destroys == b->destroys && a->hold == b->hold &&
+           a->cost.microusd == b->cost.microusd && str_equal(a->reason, b->reason) &&
+           str_equal(a->hold_reason, b->hold_reason) && json_object_equal(a->changes, b->changes);
+}
+
+/* Visits runs of like actions on consecutive addresses as one. */
+static void plan_each_group(const struct plan *plan,
+                            void (*visit)(const struct action *, const char *addresses,
+                                          guint count))
+{
+    struct action **actions = (struct action **)plan->actions->pdata;
+
+    for (guint first = 0, end; first < plan->actions->len; first = end) {
+        g_autofree char *addresses = NULL;
+
+        for (end = first + 1; end < plan->actions->len; end++)
+            if (!actions_alike(actions[first], actions[end]) ||
+                !address_follows(actions[end]->address, actions[end - 1]->address))
+                break;
+        addresses = address_range(actions[first]->address, actions[end - 1]->address);
+        visit(actions[first], addresses, end - first);
+    }
+}
+
+static void summary_print(const struct plan *plan)
+{
+    guint counts[OP_CLEANUP + 1] = { 0 }, held = 0;
+
+    EACH(const struct action, action, plan->actions) {
+        held += action->hold != HOLD_NONE;
+        counts[action->op] += !action->hold;
+    }
+    print(stdout, COLOR_BOLD, "Plan:");
+    printf(" %u to add, %u to change, %u to destroy", counts[OP_CREATE] + counts[OP_REPLACE],
+           counts[OP_UPDATE], counts[OP_DELETE] + counts[OP_REPLACE]);
+    if (counts[OP_ADOPT])
+        printf(", %u to adopt", counts[OP_ADOPT]);
+    if (counts[OP_CLEANUP])
+        printf(", %u to clean up", counts[OP_CLEANUP]);
+    if (held)
+        printf("; %u held", held);
+    puts(".");
+}
+
+static void cost_print(const struct plan *plan)
+{
+    struct cost after = plan_after(plan);
+    int64_t change = after.microusd - plan->before.microusd;
+    g_autofree char *from = cost_text(&plan->before);
+    g_autofree char *to = cost_text(&after);
+    g_autofree char *difference = text_money(change);
+
+    print(stdout, COLOR_BOLD, "Cost:");
+    printf(" %s", from);
+    if (!str_equal(from, to))
+        printf(" -> %s", to);
+    if (change && plan->before.microusd && after.microusd)
+        printf(", a change of %s%s/h", change > 0 ? "+" : "", difference);
+    putchar('\n');
+}
+
+void plan_print_problems(const struct plan *plan)
+{
+    EACH(const char, problem, plan->problems)
+        log_error("%s", problem);
+}
+
+void plan_print(const struct plan *plan, const char *project)
+{
+    EACH(const char, warning, plan->warnings)
+        log_warning("%s", warning);
+    if (plan->actions->len) {
+        print(stdout, COLOR_BOLD, "Project %s", project);
+        puts("\n");
+        plan_each_group(plan, group_print);
+        summary_print(plan);
+    } else if (plan->problems->len) {
+        printf("No changes to what could be seen of project %s.\n", project);
+    } else {
+        print(stdout, COLOR_GREEN, "No changes.");
+        printf(" Project %s is as it should be.\n", project);
+    }
+    cost_print(plan);
+}
+
+static void held_print(const struct action *action, const char *addresses, guint count)
+{
+    /* What failed has been reported as that. */
+    if (action->hold && action->hold != HOLD_FAILED)
+        log_error("%s %s is held: %s", op_name(action->op), addresses, action->hold_reason);
+}
+
+void plan_print_held(const struct plan *plan)
+{
+    plan_each_group(plan, held_print);
+}
+
+static json_object *action_describe(const struct action *action)
+{
+    json_object *object = json_object_new_object();
+
+    json_set_string(object, "op", op_name(action->op));
+    json_set_string(object, "address", action->address);
+    json_set_string(object, "reason", action->reason);
+    json_set(object, "changes",
+             action->changes ? json_object_get(action->changes) : json_object_new_array());
+    json_set_bool(object, "needs_approval", action->destroys);
+    json_set_string(object, "held", action->hold_reason);
+    return object;
+}
+
+void plan_describe(const struct plan *plan, json_object *document)
+{
+    json_object *cost = json_object_new_object(), *actions = json_object_new_array();
+    struct cost after = plan_after(plan);
+
+    json_set(cost, "before", cost_to_json(&plan->before));
+    json_set(cost, "after", cost_to_json(&after));
+    json_set_bool(cost, "estimated", plan->before.estimated > 0 || after.estimated > 0);
+    json_set_int(cost, "unknown_prices", MAX(plan->before.unknown, after.unknown));
+    EACH(const struct action, action, plan->actions)
+        json_object_array_add(actions, action_describe(action));
+    json_set(document, "hourly_cost", cost);
+    json_set(document, "actions", actions);
+    json_set(document, "problems", json_from_strings(plan->problems));
+    json_set(document, "warnings", json_from_strings(plan->warnings));
+}
+
+void event_describe(const struct event *event, json_object *document)
+{
+    g_autofree char *time = text_time(event->time_ms);
+
+    json_set_string(document, "time", time);
+    json_set_string(document, "address", event->address);
+    json_set(document, "from", json_string_or_null(event->from));
+    json_set_string(document, "to", event->to);
+    json_set(document, "error", json_string_or_null(event->error));
+}

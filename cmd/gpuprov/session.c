@@ -1,0 +1,180 @@
+#include "cmd/gpuprov/session.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+
+#define DEFAULT_FILE "gpuprov.yaml"
+
+static struct spec *spec_open(const struct registry *registry, const struct arguments *arguments)
+{
+    static const char *const default_files[] = { DEFAULT_FILE, NULL };
+
+    return spec_load(registry->sections,
+                     arguments->files ? (const char *const *)arguments->files : default_files);
+}
+
+static bool default_file_exists(void)
+{
+    return g_file_test(DEFAULT_FILE, G_FILE_TEST_EXISTS);
+}
+
+struct spec *session_read_spec(const struct registry *registry, const struct arguments *arguments,
+                               bool to_apply)
+{
+    AUTO(spec) spec = NULL;
+    g_autofree char *report = NULL;
+
+    if (!arguments->files && !default_file_exists()) {
+        log_error("there is no " DEFAULT_FILE " here; name a file with -f, or run `gpuprov init`");
+        return NULL;
+    }
+    spec = spec_open(registry, arguments);
+    report = registry_check(registry, spec, to_apply);
+    if (!report)
+        return g_steal_pointer(&spec);
+    fputs(report, stderr);
+    return NULL;
+}
+
+/* A file that no longer reads still names its project, which is all that these commands need. */
+static bool session_glance_at_spec(struct session *session, const struct registry *registry,
+                                   const struct arguments *arguments)
+{
+    AUTO(spec) spec = spec_open(registry, arguments);
+    g_autofree char *report = registry_check(registry, spec, false);
+
+    session->project = g_strdup(spec_project(spec)->project);
+    if (!session->project) {
+        fputs(report, stderr);
+        return false;
+    }
+    if (report && session->options.goal != GOAL_LOOK)
+        log_warning("the spec has problems, so only the journal is used; see `gpuprov validate`");
+    if (!report)
+        session->spec = g_steal_pointer(&spec);
+    return true;
+}
+
+static bool session_pick_project(struct session *session, const char *asked, struct error *err)
+{
+    g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
+    g_autofree char *list = NULL;
+    guint count;
+
+    if (!session->journal->ops->projects(session->journal, !asked, names, err))
+        return false;
+    count = names->len;
+    if (asked ? g_ptr_array_find_with_equal_func(names, asked, g_str_equal, NULL) : count == 1) {
+        session->project = g_strdup(asked ? asked : names->pdata[0]);
+        return true;
+    }
+    g_ptr_array_add(names, NULL);
+    list = g_strjoinv(", ", (char **)names->pdata);
+    if (!count)
+        return error_set(err, ERR_INVALID,
+                         "the journal in %s has no project%s%s; name a file with -f", session->home,
+                         asked ? " " : "", asked ? asked : "");
+    if (asked)
+        return error_set(err, ERR_INVALID, "the journal has no project %s; it has %s", asked, list);
+    return error_set(err, ERR_INVALID, "say which project with -p or -f; the journal has %s", list);
+}
+
+static char *home_find(void)
+{
+    const char *home = g_getenv("GPUPROV_HOME");
+
+    return home && *home ? g_canonicalize_filename(home, NULL)
+                         : g_build_filename(g_get_user_state_dir(), "gpuprov", NULL);
+}
+
+static bool session_open(struct session *session, const struct arguments *arguments, bool to_write,
+                         struct error *err)
+{
+    const char *shared = g_getenv("GPUPROV_STATE");
+
+    /* Falling back on a private journal would let two members of a team duplicate a cluster. */
+    if (shared && *shared)
+        return error_set(err, ERR_INVALID,
+                         "GPUPROV_STATE is set, but this version keeps its journal only in %s",
+                         session->home);
+    session->journal =
+        session->options.registry->journal->open(session->home, to_write && session->project, err);
+    return session->journal &&
+           (session->project || session_pick_project(session, arguments->project, err));
+}
+
+struct session *session_new(const struct registry *registry, const struct arguments *arguments,
+                            enum goal goal, bool to_write)
+{
+    AUTO(session) session = g_new0(struct session, 1);
+    struct engine_options *options = &session->options;
+    struct error err = { 0 };
+
+    session->home = home_find();
+    *options = (struct engine_options){
+        .registry = registry,
+        .goal = goal,
+        .trust_journal = arguments->trust_journal,
+        .targets = (const char *const *)arguments->targets,
+        .replace = (const char *const *)arguments->replace,
+        .forget = (const char *const *)arguments->forget,
+        .forget_keys = (const char *const *)arguments->forget_keys,
+        .approve = (const char *const *)arguments->approve,
+        .adopt = arguments->adopt,
+        .yes = arguments->yes,
+        .timeout_ms = arguments->timeout_ms,
+        .lock_timeout_ms = arguments->lock_timeout_ms,
+    };
+    if (goal == GOAL_SPEC) {
+        if (!(session->spec = session_read_spec(registry, arguments, true)))
+            return NULL;
+        session->project = g_strdup(spec_project(session->spec)->project);
+    } else if (arguments->files || (!arguments->project && default_file_exists())) {
+        if (!session_glance_at_spec(session, registry, arguments))
+            return NULL;
+    }
+    if (!session_open(session, arguments, to_write, &err)) {
+        log_error("%s", err.text);
+        return NULL;
+    }
+    options->world = session->world = world_new(session->home);
+    options->journal = session->journal;
+    options->project = session->project;
+    options->spec = session->spec;
+    return g_steal_pointer(&session);
+}
+
+void session_start(struct session *session)
+{
+    session->engine = engine_new(&session->options);
+}
+
+bool session_load(struct session *session)
+{
+    struct error err = { 0 };
+
+    session_start(session);
+    if (engine_load(session->engine, &err))
+        return true;
+    log_error("%s", err.text);
+    return false;
+}
+
+void session_free(struct session *session)
+{
+    if (!session)
+        return;
+    if (session->world && !session->engine)
+        session_start(session); /* It is the engine that closes a world. */
+    engine_free(session->engine);
+    if (session->world)
+        session->world->ops->free(session->world);
+    if (session->journal)
+        session->journal->ops->close(session->journal);
+    spec_free(session->spec);
+    g_free(session->project);
+    g_free(session->home);
+    g_free(session);
+}

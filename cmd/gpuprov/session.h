@@ -1,0 +1,33 @@
+/*
+ * session.h - from a command line to an engine: the spec, the project, the journal and the world.
+ *
+ * Each function here reports its own errors.
+ */
+#pragma once
+
+#include "cmd/gpuprov/command.h"
+
+struct session {
+    char *home;
+    char *project;
+    struct spec *spec; /* NULL where there is no sound one and none is needed */
+    struct journal *journal;
+    struct world *world;
+    struct engine_options options; /* a command may add to them before session_start() */
+    struct engine *engine;
+};
+
+/* The checked spec that the arguments name, or NULL. */
+struct spec *session_read_spec(const struct registry *registry, const struct arguments *arguments,
+                               bool to_apply);
+
+/* With GOAL_SPEC a sound spec is required. Only `to_write` creates a journal. */
+struct session *session_new(const struct registry *registry, const struct arguments *arguments,
+                            enum goal goal, bool to_write);
+void session_free(struct session *session);
+DEFINE_AUTO(session)
+
+/* Makes the engine. */
+void session_start(struct session *session);
+/* Makes the engine and loads the project, for a command that does not converge. */
+bool session_load(struct session *session);

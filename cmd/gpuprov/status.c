@@ -1,0 +1,145 @@
+#include "base/log.h"
+#include "base/text.h"
+#include "cmd/gpuprov/render.h"
+#include "cmd/gpuprov/session.h"
+#include "cmd/gpuprov/terminal.h"
+
+static char *cell(const json_object *resource, const char *key)
+{
+    const char *text = json_get_string(resource, key);
+
+    return g_strdup(text ? text : "");
+}
+
+static char *cell_of_two(const json_object *resource, const char *first, const char *second)
+{
+    g_autofree char *a = cell(resource, first);
+    g_autofree char *b = cell(resource, second);
+
+    return g_strstrip(g_strconcat(a, " ", b, NULL));
+}
+
+static char **row_new(const json_object *resource)
+{
+    json_object *price = json_get(resource, "hourly_cost");
+    const char *place = json_get(resource, "zone") ? "zone" : "region";
+    char *cells[] = {
+        cell(resource, "address"),
+        cell(resource, "state"),
+        cell_of_two(resource, "provider", place),
+        cell_of_two(resource, "instance_type", "gpus"),
+        cell(resource, "instance_id"),
+        cell(resource, "host"),
+        price ? g_strdup_printf("%.2f", json_object_get_double(price)) : g_strdup("?"),
+        NULL,
+    };
+
+    return g_memdup2(cells, sizeof cells);
+}
+
+/* Why it is not simply ready. The caller frees it; NULL if there is nothing to say. */
+static char *note_text(const json_object *resource)
+{
+    const char *reason = json_get_string(resource, "reason");
+    const char *waiting = json_get_string(resource, "waiting_for");
+
+    if (waiting)
+        return g_strdup_printf("waiting for %s since %s%s%s", waiting,
+                               json_get_string(resource, "since"), reason ? ": " : "",
+                               reason ? reason : "");
+    return g_strdup(reason);
+}
+
+static void notes_print(const json_object *resources)
+{
+    for (size_t first = 0, end; first < json_length(resources); first = end) {
+        const json_object *resource = json_object_array_get_idx(resources, first);
+        const char *last = json_get_string(resource, "address");
+        g_autofree char *note = note_text(resource);
+        g_autofree char *addresses = NULL;
+
+        for (end = first + 1; note && end < json_length(resources); end++) {
+            const json_object *next = json_object_array_get_idx(resources, end);
+            g_autofree char *next_note = note_text(next);
+
+            if (!str_equal(note, next_note) ||
+                !address_follows(json_get_string(next, "address"), last))
+                break;
+            last = json_get_string(next, "address");
+        }
+        if (!note)
+            continue;
+        addresses = address_range(json_get_string(resource, "address"), last);
+        print(stdout, COLOR_BOLD, "\n%s: ", addresses);
+        print_lines(stdout, COLOR_NONE, 2, note);
+    }
+}
+
+static void status_print(const json_object *resources, const char *project, const struct cost *cost)
+{
+    g_autoptr(GPtrArray) rows = g_ptr_array_new_with_free_func((GDestroyNotify)g_strfreev);
+    g_autofree char *total = cost_text(cost);
+
+    if (!json_length(resources)) {
+        printf("Project %s has no resources.\n", project);
+        return;
+    }
+    g_ptr_array_add(rows, g_strsplit("ADDRESS STATE WHERE MACHINE INSTANCE HOST $/H", " ", -1));
+    for (size_t i = 0; i < json_length(resources); i++)
+        g_ptr_array_add(rows, row_new(json_object_array_get_idx(resources, i)));
+    print_table(rows, 1);
+    notes_print(resources);
+    printf("\nProject %s costs %s.\n", project, total);
+}
+
+static json_object *resources_within(const json_object *all, const char *address)
+{
+    json_object *picked = json_object_new_array();
+
+    for (size_t i = 0; i < json_length(all); i++) {
+        json_object *resource = json_object_array_get_idx(all, i);
+
+        if (!address || address_matches(json_get_string(resource, "address"), address))
+            json_object_array_add(picked, json_object_get(resource));
+    }
+    return picked;
+}
+
+static int status_run(const struct registry *registry, const struct arguments *arguments)
+{
+    AUTO(session) session = session_new(registry, arguments, GOAL_LOOK, false);
+    const char *address = arguments->words ? arguments->words[0] : NULL;
+    g_autoptr(json_object) all = NULL, resources = NULL;
+    struct cost cost = { 0 };
+    json_object *document;
+
+    if (!session || !session_load(session))
+        return EXIT_USAGE;
+    engine_observe(session->engine);
+    all = engine_status(session->engine, &cost);
+    resources = resources_within(all, address);
+    if (address && !json_length(resources)) {
+        log_error("project %s has nothing at %s", session->project, address);
+        return EXIT_USAGE;
+    }
+    if (!arguments->json) {
+        status_print(resources, session->project, &cost);
+        return 0;
+    }
+    document = document_new(session->project);
+    json_set(document, "hourly_cost", cost_to_json(&cost));
+    json_set(document, "resources", json_object_get(resources));
+    document_print(document, false);
+    return 0;
+}
+
+const struct command status_command = {
+    .name = "status",
+    .operands = "[ADDRESS]",
+    .summary = "Show what exists, and why anything is waiting or failed",
+    .details = "It asks the providers and the nodes, and works while an apply runs.\n\n"
+               "Example:\n  gpuprov status cluster/train --json",
+    .takes = TAKES_FILES | TAKES_PROJECT | TAKES_JSON | TAKES_REFRESH,
+    .words_max = 1,
+    .run = status_run,
+};
