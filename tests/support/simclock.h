@@ -1,0 +1,15 @@
+/*
+ * simclock.h - a loop on simulated time, so that an hour of waiting costs nothing.
+ *
+ * It starts at SIMCLOCK_START_MS and jumps to the next timer. The same seed gives the same random
+ * bytes. A loop that would wait for ever, spin, or run for a simulated year ends the program.
+ */
+#pragma once
+
+#include "base/loop.h"
+
+#define SIMCLOCK_START_MS SECONDS(1798761600) /* 2027-01-01T00:00:00Z */
+
+struct loop *simclock_loop_new(uint64_t seed);
+/* The same from a later time, for a run that follows another. */
+struct loop *simclock_loop_new_at(uint64_t seed, int64_t now_ms);
