@@ -6,7 +6,7 @@ SANITIZE ?=
 PYTHON   ?= /usr/bin/python3
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
-AGENT_LIBRARIES := glib-2.0 json-c libevent_core
+AGENT_LIBRARIES := glib-2.0 json-c libevent_core libxxhash
 LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 libcrypto expat
 
 # Expanded when used, which is after the packages are there.
