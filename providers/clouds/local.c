@@ -165,8 +165,9 @@ static bool instance_make(const struct cloud_call *call, const struct identity *
 {
     g_autofree char *project = project_path(call);
     g_autofree char *draft = g_build_filename(project, DRAFT_NAME, NULL);
+    g_autofree char *work = g_build_filename(draft, "work", NULL);
 
-    return file_make_directory(draft, err) &&
+    return file_make_directory(work, err) &&
            identity_write(draft, identity, loop_now_ms(call->provider->world->loop), err) &&
            (rename(draft, directory) == 0 || error_errno(err, "cannot make %s", directory));
 }

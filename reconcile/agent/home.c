@@ -29,6 +29,41 @@ char *home_resolve(const char *given, struct error *err)
     return home;
 }
 
+GPtrArray *home_list(const char *home, struct error *err)
+{
+    g_autoptr(GError) failure = NULL;
+    g_autoptr(GDir) entries = g_dir_open(home, 0, &failure);
+    GPtrArray *names;
+
+    if (!entries) {
+        error_set(err, failure->code == G_FILE_ERROR_NOENT ? ERR_GONE : ERR_FAILED, "%s",
+                  failure->message);
+        return NULL;
+    }
+    names = g_ptr_array_new_with_free_func(g_free);
+    for (const char *name; (name = g_dir_read_name(entries));)
+        g_ptr_array_add(names, g_strdup(name));
+    return names;
+}
+
+bool home_check(const char *home, struct error *err)
+{
+    static const char *const marks[] = { HOME_ACCOUNT, HOME_IDENTITY, HOME_LOCK, NULL };
+    g_autoptr(GPtrArray) names = home_list(home, err);
+    bool foreign = false;
+
+    if (!names)
+        return false;
+    EACH(char, name, names) {
+        if (g_strv_contains(marks, name))
+            return true;
+        /* An upload or a first start may have been cut short. */
+        foreign |= !g_str_has_prefix(name, HOME_PROGRAM) && !g_str_has_prefix(name, HOME_ACCOUNT);
+    }
+    return !foreign ||
+           error_set(err, ERR_INVALID, "%s is not an agent's directory, and was left alone", home);
+}
+
 json_object *home_read(const char *home, const char *name, struct error *err)
 {
     g_autofree char *path = home_path(home, name);

@@ -30,6 +30,10 @@
 char *home_path(const char *home, const char *name);
 /* The absolute path without links, which the caller frees, or NULL; ERR_GONE if there is none. */
 char *home_resolve(const char *given, struct error *err);
+/* The names in it, or NULL. */
+GPtrArray *home_list(const char *home, struct error *err);
+/* Since stop removes it whole, it must be an agent's already, or hold nothing of anybody else's. */
+bool home_check(const char *home, struct error *err);
 
 /* NULL with ERR_GONE if missing, ERR_INVALID if damaged, and ERR_FAILED if newer or unreadable. */
 json_object *home_read(const char *home, const char *name, struct error *err);

@@ -205,7 +205,10 @@ bool lifecycle_start(const char *directory, struct error *err)
 
     if (strchr(absolute, '\n'))
         return error_set(err, ERR_INVALID, "the name of the agent's directory has a line break");
-    if (!file_make_directory(directory, err) || !(home = home_resolve(directory, err)))
+    if (!file_make_directory(directory, err))
+        return false;
+    home = home_resolve(directory, err);
+    if (!home || !home_check(home, err))
         return false;
     if (agent_is_current(home, GLANCE_TIMEOUT_MS))
         return true;

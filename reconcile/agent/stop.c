@@ -23,38 +23,8 @@
 
 #define SUPERVISOR_PATIENCE_MS SECONDS(40)
 
-/* What marks a directory as an agent's, in the order in which they are removed. */
+/* In the order in which they are removed. */
 static const char *const last_names[] = { HOME_ACCOUNT, HOME_PROGRAM, HOME_IDENTITY, NULL };
-
-static GPtrArray *names_list(const char *home, struct error *err)
-{
-    g_autoptr(GError) failure = NULL;
-    g_autoptr(GDir) entries = g_dir_open(home, 0, &failure);
-    GPtrArray *names;
-
-    if (!entries) {
-        error_set(err, failure->code == G_FILE_ERROR_NOENT ? ERR_GONE : ERR_FAILED, "%s",
-                  failure->message);
-        return NULL;
-    }
-    names = g_ptr_array_new_with_free_func(g_free);
-    for (const char *name; (name = g_dir_read_name(entries));)
-        g_ptr_array_add(names, g_strdup(name));
-    return names;
-}
-
-static bool home_check(const char *home, struct error *err)
-{
-    g_autoptr(GPtrArray) names = names_list(home, err);
-
-    if (!names)
-        return false;
-    EACH(char, name, names)
-        if (g_strv_contains(last_names, name) || str_equal(name, HOME_LOCK))
-            return true;
-    return !names->len ||
-           error_set(err, ERR_INVALID, "%s is not an agent's directory, and was left alone", home);
-}
 
 static bool supervisor_stop(const char *home, struct error *err)
 {
@@ -130,7 +100,7 @@ static bool entry_remove(const char *home, const char *name, struct error *err)
 
 static bool home_remove(const char *home, struct error *err)
 {
-    g_autoptr(GPtrArray) names = names_list(home, err);
+    g_autoptr(GPtrArray) names = home_list(home, err);
 
     if (!names)
         return false;

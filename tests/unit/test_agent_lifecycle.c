@@ -77,13 +77,15 @@ static void test_an_idle_agent_does_not_run(void)
 
 static void test_stop_ends_daemons_from_before_an_upgrade(void)
 {
+    g_autofree char *digest = NULL;
+
     rig_start();
     ASSERT_EXEC(DAEMONS "; (trap '' TERM; echo $BASHPID >>~/daemons; exec sleep 600) &", "");
     ASSERT_CONTAINS(rig_call("setup", "{'digest': 'a', 'script': '" DAEMONS "', 'wait_ms': 60000}"),
                     "succeeded");
     ASSERT_SHELL("cp \"$AGENT\" other; echo >>other; ./other start node\n"
                  "for pid in $(cat daemons); do kill -0 $pid; done; sha256sum other");
-    g_autofree char *digest = g_strndup(rig.out->str, 64);
+    digest = g_strndup(rig.out->str, 64);
     rig_connect();
     ASSERT_CONTAINS(rig_call("hello", NULL), digest);
     ASSERT_EXEC(NOTE_PIDS "mkdir -p a/b; touch a/b/c; chmod 500 a/b; ln -s ~/bin link", "");
@@ -118,12 +120,17 @@ static void test_an_agent_ends_with_its_directory(void)
     rig_close();
 }
 
-static void test_stop_takes_only_an_agents_directory(void)
+static void test_only_an_agents_directory_is_taken(void)
 {
     rig_open();
-    ASSERT_INT(rig_shell("mkdir data; touch data/thesis; \"$AGENT\" stop data"), 1);
+    ASSERT_SHELL("mkdir data; touch data/thesis data/gpuprov-agent");
+    ASSERT_INT(rig_shell("\"$AGENT\" start data"), 1);
     ASSERT_CONTAINS(rig.err->str, "data is not an agent's directory");
-    ASSERT_SHELL("test -e data/thesis; \"$AGENT\" stop nowhere\n"
+    ASSERT_INT(rig_shell("\"$AGENT\" stop data"), 1);
+    ASSERT_CONTAINS(rig.err->str, "data is not an agent's directory");
+    ASSERT_SHELL("ls data");
+    ASSERT_TEXT(rig.out->str, "gpuprov-agent\nthesis\n");
+    ASSERT_SHELL("\"$AGENT\" stop nowhere\n"
                  "mkdir empty; \"$AGENT\" stop empty; test ! -e empty\n"
                  "\"$AGENT\" start node; echo damaged >node/login.json");
     rig_close();
@@ -284,7 +291,7 @@ const struct test tests[] = {
     { TEST(test_stop_ends_daemons_from_before_an_upgrade) },
     { TEST(test_stop_finds_what_a_killed_supervisor_lost_and_nothing_else) },
     { TEST(test_an_agent_ends_with_its_directory) },
-    { TEST(test_stop_takes_only_an_agents_directory) },
+    { TEST(test_only_an_agents_directory_is_taken) },
     { TEST(test_stop_never_empties_a_mount_and_keeps_the_identity_to_the_last) },
     { TEST(test_connect_carries_calls) },
     { TEST(test_what_cannot_start_is_explained) },

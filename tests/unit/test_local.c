@@ -91,7 +91,7 @@ static void test_what_is_created_is_listed_and_made_once(void)
     ASSERT_SHELL("touch " PROJECT "/dev-3-a1/data");
     ASSERT_INT(array_length(create(2)), 2);
     ASSERT_TEXT(folder(PROJECT), "dev-2-a1 dev-3-a1");
-    ASSERT_TEXT(folder(directory), "data identity.json");
+    ASSERT_TEXT(folder(directory), "data identity.json work");
     instance = array_at(list(), 1);
     CU_ASSERT_FATAL(instance != NULL);
     ASSERT_TEXT(instance->id, "dev-3-a1");

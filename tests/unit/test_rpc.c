@@ -232,7 +232,7 @@ static void test_a_closing_loop_cancels(void)
     rig_close();
 }
 
-static void test_what_a_login_prints_before_the_greeting_is_skipped(void)
+static void test_what_a_login_prints_before_the_greeting_is_passed_over(void)
 {
     int agent = rig_open_bare();
     struct future *future = CALL("echo");
@@ -405,7 +405,7 @@ const struct test tests[] = {
     { TEST(test_a_call_that_runs_out_of_time_is_cancelled_alone) },
     { TEST(test_either_side_learns_that_the_other_left) },
     { TEST(test_a_closing_loop_cancels) },
-    { TEST(test_what_a_login_prints_before_the_greeting_is_skipped) },
+    { TEST(test_what_a_login_prints_before_the_greeting_is_passed_over) },
     { TEST(test_a_login_that_never_reaches_the_agent_is_quoted) },
     { TEST(test_a_garbled_stream_ends) },
     { TEST(test_a_call_past_the_limit_is_not_sent) },
