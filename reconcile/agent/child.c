@@ -67,9 +67,9 @@ int child_failure_status(const struct error *err)
 
 char *child_shell(void)
 {
-    char *bash = g_find_program_in_path("bash");
+    g_autofree char *bash = g_find_program_in_path("bash");
 
-    return bash ? bash : g_strdup("/bin/sh");
+    return g_strdup(bash ? bash : "/bin/sh");
 }
 
 static bool child_await(pid_t pid, int64_t timeout_ms, int *wait_status)

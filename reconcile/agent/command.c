@@ -29,10 +29,13 @@ struct command {
 static void pipe_close(struct command *command, int stream)
 {
     struct event *event = g_steal_pointer(&command->pipes[stream]);
-    AUTO_FD fd = event ? event_get_fd(event) : -1;
+    int fd;
 
-    if (event)
-        event_free(event);
+    if (!event)
+        return;
+    fd = event_get_fd(event);
+    event_free(event);
+    close(fd);
 }
 
 static void command_free(struct command *command)

@@ -41,7 +41,7 @@ static void test_exec_gives_both_streams_and_the_status(void)
 static void test_a_command_inherits_nothing_of_the_agent(void)
 {
     rig_open();
-    ASSERT_SHELL("umask 027; ulimit -Sn 500; trap '' INT PIPE CHLD\n"
+    ASSERT_SHELL("umask 027; ulimit -Sn 500; trap '' QUIT PIPE CHLD\n"
                  "AWS_SECRET_ACCESS_KEY=hunter2 LC_TIME=C \"$AGENT\" start node 9>held");
     rig_connect();
     ASSERT_EXEC("umask; ulimit -Sn; echo $LC_TIME", "0027\n500\nC\n");

@@ -33,9 +33,9 @@ static void local_close(void)
 static const struct cloud_output *operate(enum cloud_op op, struct cloud_input input)
 {
     static const struct cloud_output nothing;
-    AUTO(future) earlier = latest;
 
     input.identity = &identity;
+    future_free(latest);
     latest = cloud_start(provider, op, &input);
     rig.failure = (struct error){ 0 };
     return future_wait(latest, &rig.failure) ? future_value(latest) : &nothing;
@@ -92,8 +92,8 @@ static void test_what_is_created_is_listed_and_made_once(void)
     ASSERT_INT(array_length(create(2)), 2);
     ASSERT_TEXT(folder(PROJECT), "dev-2-a1 dev-3-a1");
     ASSERT_TEXT(folder(directory), "data identity.json work");
-    instance = array_at(list(), 1);
-    CU_ASSERT_FATAL(instance != NULL);
+    CU_ASSERT_FATAL(array_length(list()) == 2);
+    instance = list()->pdata[1];
     ASSERT_TEXT(instance->id, "dev-3-a1");
     ASSERT_INT(instance->state, INSTANCE_RUNNING);
     ASSERT_TEXT(instance->identity.owner, "me");
@@ -176,8 +176,8 @@ static void test_tagging_keeps_the_attempt_the_rank_and_the_launch(void)
     identity = (struct identity){ (char *)"demo", (char *)"you",  (char *)"prod", (char *)"b2", 9,
                                   true,           .labels = after };
     operate(CLOUD_TAG, (struct cloud_input){ .targets = targets, .dropped_labels = dropped });
-    instance = array_at(list(), 0);
-    CU_ASSERT_FATAL(instance != NULL);
+    CU_ASSERT_FATAL(array_length(list()) == 1);
+    instance = list()->pdata[0];
     ASSERT_TEXT(instance->identity.owner, "you");
     ASSERT_TEXT(instance->identity.cluster, "prod");
     CU_ASSERT(instance->identity.protect);

@@ -19,7 +19,7 @@ DEFINE_AUTO(rpc_client)
  * Gives the result as a json_object, or the agent's error with its kind; ERR_TRANSIENT if the
  * stream ends or time runs out. A timeout_ms of 0 is no bound, and `install` is not looked at.
  */
-struct future *rpc_client_call(struct rpc_client *client, const struct agent_call *call);
+struct future *rpc_client_call(struct rpc_client *client, const struct agent_call *asked);
 /* False once the stream is known to have ended. */
 bool rpc_client_alive(const struct rpc_client *client);
 
