@@ -88,7 +88,9 @@ void config_load(struct agent *agent)
 
     json_object_put(agent->config);
     agent->config = home_read(agent->home, HOME_CONFIG, &err);
-    agent->config_fault = err.kind == ERR_GONE ? (struct error){ 0 } : err;
+    if (err.kind == ERR_GONE)
+        err.kind = ERR_NONE;
+    agent->config_fault = err;
     g_strfreev(agent->env);
     agent->env =
         g_environ_setenv(config_environment(agent->config, agent->home, agent->account->env),
