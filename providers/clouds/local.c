@@ -3,7 +3,7 @@
  *
  * 1. It is made under a draft's name and renamed, so it never exists without its identity.
  * 2. `gpuprov-agent stop` removes it, the identity last. So an empty directory is no instance.
- * 3. Only a kill leaves a draft or an empty directory, and the next change sweeps them away.
+ * 3. Only a kill leaves a draft or an empty directory, which the next create or delete sweeps away.
  */
 #include "providers/clouds/cloud.h"
 
@@ -395,6 +395,5 @@ const struct cloud_ops local_ops = {
         [CLOUD_CREATE] = (const cloud_stage[]){ sweep_stage, create_stage, NULL },
         [CLOUD_TAG] = (const cloud_stage[]){ tag_stage, NULL },
         [CLOUD_DELETE] = (const cloud_stage[]){ delete_stage, verdict_stage, sweep_stage, NULL },
-        [CLOUD_CLEANUP] = (const cloud_stage[]){ sweep_stage, NULL },
     },
 };

@@ -122,7 +122,7 @@ static void test_a_create_that_fails_leaves_none_of_its_nodes(void)
 
 static void test_what_a_kill_leaves_is_not_listed_and_is_swept(void)
 {
-    static const enum cloud_op changes[] = { CLOUD_CLEANUP, CLOUD_DELETE, CLOUD_CREATE };
+    static const enum cloud_op changes[] = { CLOUD_DELETE, CLOUD_CREATE };
 
     local_open();
     create(1);
