@@ -71,7 +71,8 @@ static void expect(struct future *future, int status, const char *out, const cha
 
 static struct future *start_and_hold(void)
 {
-    struct future *future = start("touch held; until test -e go; do sleep 0.02; done");
+    struct future *future =
+        start("touch held; while test -e ~ && test ! -e go; do sleep 0.02; done");
 
     sshd_await("rm $SSHD/home/held 2>/dev/null");
     return future;
@@ -382,6 +383,7 @@ static void test_a_jump_hosts_failure_is_named(void)
 
 static void test_a_stream_goes_no_faster_than_its_reader(void)
 {
+    AUTO(future) larger = NULL;
     struct ssh_pool *pool;
     struct future *future;
     char block[65536];
@@ -394,16 +396,17 @@ static void test_a_stream_goes_no_faster_than_its_reader(void)
                         "read size; touch begun; head -c $size /dev/zero; touch sent; "
                         "echo bye >&2; exit 5",
                         &fd);
-    ASSERT_INT(write(fd, "20000000\n", 9), 9);
+    ASSERT_INT(write(fd, "6000000\n", 8), 8);
     sshd_await("test -e $SSHD/home/begun");
-    sshd_await("echo >>rounds; test $(wc -l <rounds) = 15");
+    larger = ssh_shell(pool, &sshd.target, "head -c 24000000 /dev/zero", NULL, MINUTES(1));
+    sshd_value(larger);
     sshd_sh("test ! -e $SSHD/home/sent");
     for (ssize_t count; (count = read(fd, block, sizeof block)) != 0;) {
         total += MAX(count, 0);
         if (count < 0)
             loop_turn(sshd.world->loop);
     }
-    ASSERT_INT(total, 20000000);
+    ASSERT_INT(total, 6000000);
     CU_ASSERT(future_settled(future));
     expect(future, 5, "", "bye\n");
     close(fd);

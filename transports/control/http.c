@@ -43,12 +43,12 @@ struct transfer {
     char detail[CURL_ERROR_SIZE];
 };
 
-void http_response_free(void *pointer)
+void http_response_free(void *response)
 {
-    struct http_response *response = pointer;
+    GString *body = response ? ((struct http_response *)response)->body : NULL;
 
-    if (response && response->body)
-        g_string_free(response->body, true);
+    if (body)
+        g_string_free(body, true);
     g_free(response);
 }
 
@@ -314,7 +314,6 @@ static void transfer_set_policy(struct transfer *transfer)
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "gpuprov/" GPUPROV_VERSION);
     curl_easy_setopt(easy, CURLOPT_ACCEPT_ENCODING, "");
     curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
-    curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
     if (authorities && *authorities)
         curl_easy_setopt(easy, CURLOPT_CAINFO, authorities);
 }
