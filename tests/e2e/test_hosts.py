@@ -1,0 +1,97 @@
+"""The real programs on the ssh provider, against a real sshd."""
+import json
+import os
+import shutil
+import subprocess
+
+from tests.support.lifecycle import UserTest, processes_in
+from tests.support.program import need, wait_until
+from tests.support.sshd import SSHD, Sshd
+
+
+class Hosts(UserTest):
+    def setUp(self):
+        need(os.path.exists(SSHD), "openssh-server")
+        self.sshd = Sshd(hosts=3)
+        self.addCleanup(self.sshd.close)
+        super().setUp()
+
+    def declare(self, cluster=None, **provider):
+        rack = {"type": "ssh", "hosts": self.sshd.logins, "key_file": str(self.sshd.key_file), **provider}
+        self.user.write(json.dumps({"project": "lab", "providers": {"rack": rack},
+                                    "clusters": {"gpu": {"provider": "rack", **(cluster or {})}}}))
+
+    def home_files(self):
+        return sorted(str(path.relative_to(self.sshd.home)) for path in self.sshd.home.rglob("*")
+                      if path.name != ".ssh")
+
+    def test_apply_grow_shrink_drift_destroy(self):
+        (self.sshd.home / "thesis.tex").write_text("mine")
+        self.declare({"nodes": 2, "setup": "echo $GPUPROV_NODE_RANK > rank"})
+        self.assertEqual(len(self.user.actions()), 2)
+        self.assertEqual(self.home_files(), ["thesis.tex"])
+        self.user.run("apply")
+        self.assert_settled()
+
+        self.declare({"setup": "echo $GPUPROV_NODE_RANK > rank"})
+        self.assertEqual(self.user.actions(), [("create", "cluster/gpu/2")])
+        self.user.run("apply")
+        self.assertEqual([node["host"] for node in self.user.nodes().values()], self.sshd.addresses)
+        out = self.user.run("exec", "gpu", "--", "echo $(cat rank) $GPUPROV_NODE_IPS").stdout
+        self.assertEqual(sorted(out.splitlines()),
+                         [f"[{rank}] {rank} {' '.join(self.sshd.addresses)}" for rank in range(3)])
+
+        self.declare({"nodes": 2, "setup": "echo $GPUPROV_NODE_RANK > rank"})
+        self.user.run("apply", status=2)
+        self.user.run("apply", "--yes")
+        self.assertEqual(list(self.states()), ["cluster/gpu/0", "cluster/gpu/1"])
+
+        work = self.user.run("ssh", "gpu/1", "--", "pwd").stdout.strip()
+        shutil.rmtree(os.path.dirname(work))
+        self.assertIn(("create", "cluster/gpu/1"), self.user.actions())
+        self.user.run("apply")
+        self.assert_settled()
+        self.assertEqual(self.user.run("ssh", "gpu/1", "--", "cat", "rank").stdout, "1\n")
+
+        (self.user.directory / "gpuprov.yaml").unlink()
+        self.user.run("destroy", "--yes")
+        self.assertEqual(self.home_files(), ["thesis.tex"])
+        wait_until(lambda: not processes_in(self.sshd.home), "the agents to end")
+
+    def test_an_outage_deletes_and_forgets_nothing(self):
+        self.declare({"nodes": 1}, hosts=self.sshd.logins[:1])
+        self.user.run("apply")
+        self.sshd.stop()
+        self.assertEqual(self.states(), {"cluster/gpu/0": "unreachable"})
+        self.assertIn("cluster/gpu/0", self.user.run("destroy", "--yes", status=2).stderr)
+        self.sshd.start()
+        self.assert_settled()
+
+    def test_a_changed_host_key_is_refused_until_it_is_forgotten(self):
+        self.declare(hosts=self.sshd.logins[:1])
+        self.user.run("apply")
+        self.sshd.change_host_key()
+        self.assertIn("--forget-host-key", self.user.run("exec", "gpu", "--", "true", status=255).stderr)
+        self.user.run("apply", status=2)
+        self.user.run("apply", "--forget-host-key", f"[127.0.0.1]:{self.sshd.port}")
+        self.assert_settled()
+
+    def test_openssh_reaches_nodes_through_the_jump_host(self):
+        self.declare({"env": {"WORD": "yes"}}, hosts=self.sshd.logins[1:], jump=self.sshd.logins[0])
+        self.user.run("apply")
+        self.user.write(self.user.run("ssh-config").stdout, "config")
+        command = ["ssh", "-F", self.user.directory / "config", "gpu-1", "echo $SSH_CONNECTION"]
+        options = {"env": self.user.env, "stdin": subprocess.DEVNULL, "capture_output": True,
+                   "text": True, "timeout": 60}
+        self.assertIn(f"127.0.0.3 {self.sshd.port}", subprocess.run(command, **options).stdout)
+        self.assertEqual(self.user.run("ssh", "gpu/1", input="echo $WORD$GPUPROV_NODE_RANK").stdout, "yes1\n")
+        self.sshd.change_host_key()
+        self.assertIn("Host key verification failed", subprocess.run(command, **options).stderr)
+
+    def test_declared_gpus_are_counted(self):
+        self.sshd.stand_in("nvidia-smi", "echo 'NVIDIA L40S, 46068'")
+        self.declare({"nodes": 1, "gpus": "L40S:2"})
+        self.assertIn("shows 1 NVIDIA L40S", self.user.run("apply", status=2).stderr)
+        self.declare({"nodes": 1, "gpus": "l40s"})
+        self.user.run("apply")
+        self.assert_settled()
