@@ -1,0 +1,16 @@
+site_name: gpuprov
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - commands.md
+  - spec.md
+  - reference.md
+  - clusters.md
+  - safety.md
+  - aws.md
+  - ssh.md
+  - agent.md
+  - performance.md
+  - architecture.md
