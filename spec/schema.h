@@ -29,6 +29,7 @@ enum field_flag {
     FIELD_REQUIRED = 1 << 0,
     FIELD_HIDDEN = 1 << 1,   /* a map whose values no diff or error shows */
     FIELD_RESERVED = 1 << 2, /* a name that this version refuses; it has no type or member */
+    FIELD_PARTIAL = 1 << 3,  /* type_objects whose items may leave out their required fields */
 };
 
 struct field {
@@ -41,7 +42,8 @@ struct field {
     unsigned flags;
     const char *const *choices;  /* type_choice: ends in NULL; the member is the index */
     const struct schema *schema; /* type_object, type_objects and type_inline */
-    int64_t min, max;            /* numbers; a max of 0 is no bound */
+    int64_t min, max;            /* numbers, or a list's length; a max of 0 is no bound */
+    const char *const *reserved; /* type_choice: choices that this version refuses */
 };
 
 struct schema {
@@ -137,7 +139,7 @@ const struct schema *spec_schema(const void *object);
  * no value or hold their preset are left out.
  */
 json_object *spec_to_json(const void *object);
-/* Reads that form back, expanding nothing. The caller frees it with spec_object_free(). */
+/* Reads that form back, with no expansion or check. The caller frees it with spec_object_free(). */
 void *spec_from_json(const struct schema *schema, json_object *json, struct error *err);
 void spec_object_free(void *object);
 

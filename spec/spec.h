@@ -11,6 +11,7 @@
 #define SPEC_BYTES_MAX MIB(16)
 #define SPEC_DEPTH_MAX 64
 #define SPEC_VALUES_MAX 1000000
+#define SPEC_TEXT_MAX MIB(256) /* after aliases and variables expand */
 #define SPEC_RESOURCES_MAX 100000
 
 /* The top level of a file, beside its sections. */
