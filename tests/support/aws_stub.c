@@ -115,11 +115,6 @@ static struct future *stub_http(struct world *world, const struct http_request *
     return future_ref(answer.future);
 }
 
-static const char *stub_agent_digest(struct world *world, const char *machine)
-{
-    return str_equal(machine, "x86_64") ? "digest" : NULL;
-}
-
 static void account_script(struct aws_stub *stub)
 {
     stub_reply(stub, "Action=GetCallerIdentity",
@@ -136,7 +131,7 @@ static void account_script(struct aws_stub *stub)
 static struct aws_stub *stub_new(const char *settings, bool real_time)
 {
     static const struct poller poller = { clock_now_ms, clock_random, clock_poll };
-    static const struct world_ops ops = { .http = stub_http, .agent_digest = stub_agent_digest };
+    static const struct world_ops ops = { .http = stub_http };
     struct aws_stub *stub = g_new0(struct aws_stub, 1);
     g_autoptr(json_object) json = settings ? json_parse(settings, -1, &stub->err) : NULL;
 

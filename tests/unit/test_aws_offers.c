@@ -159,6 +159,18 @@ static void test_a_subnet_or_a_reservation_decides_the_zone(void)
     ASSERT_FAILED(stub, ERR_UNAVAILABLE, "subnet-2 does not exist");
 }
 
+/* With no world, as when a file is validated. */
+static const char *check(struct aws_stub *stub, const char *fields)
+{
+    const struct cluster_spec *cluster = stub_cluster(stub, fields);
+    AUTO(provider) provider = provider_new(&aws_ops, "aws", NULL, NULL, &stub->err);
+    g_autofree char *report = NULL;
+
+    aws_ops.check(provider, stub->spec, cluster, &cluster->first);
+    report = spec_report(stub->spec);
+    return stub_printf(stub, "%s", report ? report : "");
+}
+
 static void test_check(void)
 {
     static const char *const cases[][2] = {
@@ -166,15 +178,12 @@ static void test_check(void)
         { "gpus: ['MI300X:8', 'H100:8']" },
         { "gpus: T4, fabric: rdma" },
         { "instance_type: t3.micro, image: ami-12c6146b, instance_profile: a+b" },
-        { "instance_type: t4g.micro, wait_for: running" },
         { "gpus: 'V100:8', image: ami-1" },
         { "nodes: 2", "AWS needs gpus" },
         { "gpus: 'H100:4'", "AWS has H100:1 (81920 MiB each), H100:8 (81920 MiB each)\n" },
         { "gpus: MI300X", "has MI300X:1; AWS has T4, A10G," },
         { "instance_type: g5.xlarge, fabric: rdma", "g5.xlarge is not one" },
         { "instance_type: m5.large, fabric: rdma", "m5.large is not one" },
-        { "gpus: T4g", "g5g.xlarge has an arm64 processor" },
-        { "instance_type: m7gd.large", "m7gd.large has an arm64 processor" },
         { "gpus: 'V100:8'", "name one with image:" },
         { "gpus: T4, regions: [us-east-1], zones: [us-west-2a]", "us-west-2a is in us-west-2" },
         { "gpus: T4, regions: [us-east-1a]", "us-east-1a is not the name of an AWS region" },
@@ -189,17 +198,28 @@ static void test_check(void)
     AUTO(aws_stub) stub = aws_stub_new(NULL);
 
     for (size_t i = 0; i < G_N_ELEMENTS(cases); i++) {
-        const struct cluster_spec *cluster = stub_cluster(stub, cases[i][0]);
-        g_autofree char *report = NULL;
+        const char *report = check(stub, stub_printf(stub, "wait_for: running, %s", cases[i][0]));
 
-        aws_ops.check(stub->provider, stub->spec, cluster, &cluster->first);
-        report = spec_report(stub->spec);
         if (cases[i][1])
             ASSERT_CONTAINS(report, cases[i][1]);
         else
-            ASSERT_TEXT(report, NULL);
+            ASSERT_TEXT(report, "");
     }
-    ASSERT_INT(stub->requests->len, 0);
+}
+
+static void test_another_processor_needs_its_own_agent(void)
+{
+    AUTO(aws_stub) stub = aws_stub_new(NULL);
+    const char *arm = check(stub, "instance_type: m7gd.large");
+    const char *x86 = check(stub, "gpus: T4");
+
+    /* Whichever this machine is not. */
+    CU_ASSERT(!*arm != !*x86);
+    ASSERT_CONTAINS(*arm ? arm : x86, "for which there is no build of gpuprov-agent");
+    ASSERT_TEXT(check(stub, "gpus: T4g, wait_for: running"), "");
+    g_setenv("GPUPROV_AGENT", "agent", true);
+    CU_ASSERT(g_file_set_contents(*arm ? "agent-aarch64" : "agent-x86_64", "", 0, NULL));
+    ASSERT_TEXT(check(stub, *arm ? "gpus: T4g" : "gpus: T4"), "");
 }
 
 const struct test tests[] = {
@@ -211,5 +231,6 @@ const struct test tests[] = {
     { TEST(test_a_failed_look_is_not_remembered) },
     { TEST(test_a_subnet_or_a_reservation_decides_the_zone) },
     { TEST(test_check) },
+    { TEST(test_another_processor_needs_its_own_agent) },
     { 0 },
 };

@@ -83,6 +83,14 @@ static char *build_path(const char *machine)
     return g_strconcat(own, "-", suffix, NULL);
 }
 
+bool agent_is_built_for(const char *machine)
+{
+    g_autofree char *own = agent_program_path();
+    g_autofree char *path = build_path(machine);
+
+    return str_equal(path, own) || access(path, R_OK) == 0;
+}
+
 static void build_free(void *pointer)
 {
     struct build *build = pointer;

@@ -111,3 +111,5 @@ struct world *world_new(const char *home);
 
 /* The agent for this machine: $GPUPROV_AGENT, or the one beside the program. The caller frees. */
 char *agent_program_path(void);
+/* Whether nodes with a processor, as uname names it, can be sent an agent. It needs no world. */
+bool agent_is_built_for(const char *machine);

@@ -109,13 +109,13 @@ static const char *types_keep(GPtrArray *names, const struct candidate *candidat
     return names->len ? NULL : first;
 }
 
-static void agent_check(struct world *world, struct spec *spec, const struct candidate *candidate,
-                        const char *key, const GPtrArray *names)
+static void agent_check(struct spec *spec, const struct candidate *candidate, const char *key,
+                        const GPtrArray *names)
 {
     EACH(const char, name, names) {
         const char *processor = aws_type_processor(name);
 
-        if (world->ops->agent_digest(world, str_equal(processor, "arm64") ? "aarch64" : processor))
+        if (agent_is_built_for(str_equal(processor, "arm64") ? "aarch64" : processor))
             continue;
         spec_problem(spec, candidate, key,
                      "%s has an %s processor, for which there is no build of gpuprov-agent here; "
@@ -125,7 +125,7 @@ static void agent_check(struct world *world, struct spec *spec, const struct can
     }
 }
 
-static void types_check(struct world *world, struct spec *spec, const struct cluster_spec *cluster,
+static void types_check(struct spec *spec, const struct cluster_spec *cluster,
                         const struct candidate *candidate)
 {
     const char *key = candidate->instance_type ? "instance_type" : "gpus";
@@ -155,7 +155,7 @@ static void types_check(struct world *world, struct spec *spec, const struct clu
             spec, candidate, key,
             "the default image has no driver for the GPUs of %s; name one with image:", name);
     if (cluster->wait_for == WAIT_FOR_HEALTHY)
-        agent_check(world, spec, candidate, key, names);
+        agent_check(spec, candidate, key, names);
 }
 
 static bool is_first_of_its_provider(const struct cluster_spec *cluster,
@@ -174,7 +174,7 @@ void aws_check(const struct provider *provider, struct spec *spec,
 {
     place_check(spec, candidate);
     names_check(spec, candidate);
-    types_check(provider->world, spec, cluster, candidate);
+    types_check(spec, cluster, candidate);
     if (cluster->disk > DISK_BYTES_MAX && is_first_of_its_provider(cluster, candidate))
         spec_problem(spec, cluster, "disk", "AWS has no disk larger than 64 TiB");
 }
