@@ -38,7 +38,7 @@ static int shell_open(struct session *session, struct node *node)
         return EXIT_UNREACHABLE;
     }
     directory = g_shell_quote(login.agent.directory);
-    command = g_strdup_printf("%s/gpuprov-agent shell %s", directory, directory);
+    command = g_strdup_printf("cd && exec %s/gpuprov-agent shell %s", directory, directory);
     return become((const char *[]){ "ssh", "-F", config, isatty(STDIN_FILENO) ? "-t" : "-T", host,
                                     command, NULL });
 }

@@ -173,6 +173,12 @@ static void launch_explain_shortfall(struct launch *launch, guint count, const G
     launch->shortfall = g_string_free(text, false);
 }
 
+/* Every node that there will be has its instance. */
+static struct step launch_go_on(const struct launch *launch)
+{
+    return step_next(launch_engine(launch)->owner_is_shared ? LAUNCH_CONFIRMING : LAUNCH_BOOTING);
+}
+
 static struct step launch_planned(struct task *task)
 {
     struct launch *launch = task->data;
@@ -183,7 +189,7 @@ static struct step launch_planned(struct task *task)
     const struct choice *choice;
 
     if (!missing->len)
-        return step_next(LAUNCH_CONFIRMING);
+        return launch_go_on(launch);
     if (fleet_has_budget(cluster->fleet))
         search.spent_microusd = fleet_cost(cluster->fleet).microusd;
     if (!task->resumed && !launch->from_top) {
@@ -203,7 +209,7 @@ static struct step launch_planned(struct task *task)
         return step_next(LAUNCH_PLANNED);
     }
     launch_explain_shortfall(launch, missing->len, reasons);
-    return launch->nodes->len ? step_next(LAUNCH_CONFIRMING) : launch_fall_short(task);
+    return launch->nodes->len ? launch_go_on(launch) : launch_fall_short(task);
 }
 
 static struct step launch_prepared(struct task *task, struct future *call)
@@ -283,7 +289,8 @@ static struct step launch_creating(struct task *task)
         return launch_halt(task, task_child(task, OUTCOME_HALTED));
     launch->created_tick = ++launch->cluster->fleet->tick;
     if (!failed)
-        return step_next(LAUNCH_PLANNED);
+        return launch->nodes->len < launch->ranks->len ? step_next(LAUNCH_PLANNED)
+                                                       : launch_go_on(launch);
     EACH(const struct node, each, launch->nodes)
         unmade += !each->instance_id;
     node = launch->nodes->pdata[launch->nodes->len - 1];
@@ -350,8 +357,6 @@ static struct step launch_confirming(struct task *task)
     struct fleet *fleet = launch->cluster->fleet;
     const char *what = "a listing, in case another run made the same nodes";
 
-    if (!fleet->engine->owner_is_shared)
-        return step_next(LAUNCH_BOOTING);
     EACH(struct place, place, fleet->places)
         if (place->known && place->wanted &&
             (place->listed_tick <= launch->created_tick ||

@@ -47,11 +47,13 @@ class Hosts(UserTest):
         self.assertEqual(list(self.states()), ["cluster/gpu/0", "cluster/gpu/1"])
 
         work = self.user.run("ssh", "gpu/1", "--", "pwd").stdout.strip()
-        shutil.rmtree(os.path.dirname(work))
-        self.assertIn(("create", "cluster/gpu/1"), self.user.actions())
-        self.user.run("apply")
-        self.assert_settled()
-        self.assertEqual(self.user.run("ssh", "gpu/1", "--", "cat", "rank").stdout, "1\n")
+        agent = os.path.dirname(work)
+        for wiped, repair in [(agent, "update"), (os.path.dirname(agent), "create")]:
+            shutil.rmtree(wiped)
+            self.assertIn((repair, "cluster/gpu/1"), self.user.actions())
+            self.user.run("apply")
+            self.assert_settled()
+            self.assertEqual(self.user.run("ssh", "gpu/1", "--", "cat", "rank").stdout, "1\n")
 
         (self.user.directory / "gpuprov.yaml").unlink()
         self.user.run("destroy", "--yes")
