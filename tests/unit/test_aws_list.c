@@ -194,8 +194,10 @@ static void test_rules_are_normalised(void)
             STUB_PORTS("udp", "80", "90", STUB_FROM_GROUP(STUB_ACCOUNT, "sg-p"))
             STUB_PORTS("udp", "80", "90", STUB_FROM_GROUP(STUB_ACCOUNT, "sg-theirs"))
             STUB_PORTS("icmp", "-1", "-1", STUB_FROM_GROUP("999", "sg-far")))
-        STUB_GROUP("sg-p", "vpc-1", STUB_PROJECT_TAGS("me"), "")
-        STUB_GROUP("sg-theirs", "vpc-1", STUB_PROJECT_TAGS("other"), "")
+        STUB_GROUP("sg-p", "vpc-1", STUB_PROJECT_TAGS("me"),
+            STUB_PORTS("tcp", "1", "1", STUB_FROM_RANGE("0.0.0.0/0")))
+        STUB_GROUP("sg-theirs", "vpc-1", STUB_PROJECT_TAGS("other"),
+            STUB_PORTS("tcp", "2", "2", STUB_FROM_RANGE("0.0.0.0/0")))
         "</securityGroupInfo>";
     /* clang-format on */
     AUTO(aws_stub) stub = aws_stub_new(NULL);
@@ -205,8 +207,8 @@ static void test_rules_are_normalised(void)
     out = list(stub);
     CU_ASSERT_FATAL(out && out->sides->len == 3);
     ASSERT_TEXT(stub_join(stub, ((struct side *)out->sides->pdata[0])->rules),
-                "all 0-0 cluster, icmp -1--1 999/sg-far, tcp 22-22 0.0.0.0/0, tcp 22-22 ::/0, "
-                "tcp 22-22 pl-1, udp 80-90 project, udp 80-90 sg-theirs");
+                "all 0-0 cluster, icmp -1--1 999/sg-far, tcp 1-1 0.0.0.0/0, tcp 22-22 0.0.0.0/0, "
+                "tcp 22-22 ::/0, tcp 22-22 pl-1, udp 80-90 project, udp 80-90 sg-theirs");
     ASSERT_INT(stub_count(stub, "DescribePlacementGroups") + stub_count(stub, "Addresses"), 0);
 }
 

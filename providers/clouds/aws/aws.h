@@ -86,7 +86,7 @@ void aws_side_tag(struct cloud_call *call, struct side *side, const struct ident
 /* firewall.c */
 
 void aws_rules_read(struct aws_side *group, const struct xml *item);
-/* Puts RULE_FROM_CLUSTER and RULE_FROM_PROJECT in place of the ids that they stand for. */
+/* Gives each cluster's group all that reaches its nodes, with RULE_FROM_* in place of ids. */
 void aws_rules_name(const GPtrArray *sides);
 /* The reverse, for one group, given the project's groups. The caller frees the array. */
 GPtrArray *aws_rules_resolve(const GPtrArray *rules, const struct aws_side *group,

@@ -58,46 +58,62 @@ void aws_rules_read(struct aws_side *group, const struct xml *item)
     group->egress_to_self = aws_strings_hold(egress, to_self);
 }
 
-static const char *source_name(const char *source, const struct side *group, GHashTable *shared)
+static const char *source_name(const char *source, const struct side *group,
+                               const GPtrArray *project_groups)
 {
-    const struct side *other = g_hash_table_lookup(shared, source);
-
-    if (!group->identity.cluster)
-        return source;
     if (str_equal(source, group->id))
         return RULE_FROM_CLUSTER;
-    return other && str_equal(other->identity.owner, group->identity.owner) ? RULE_FROM_PROJECT
-                                                                            : source;
+    EACH(const struct side, shared, project_groups)
+        if (str_equal(source, shared->id))
+            return RULE_FROM_PROJECT;
+    return source;
 }
 
-static void group_rules_name(struct side *group, GHashTable *shared)
+/* Those that the nodes of a cluster's group are in as well. The caller frees the array. */
+static GPtrArray *groups_beside(const struct aws_side *group, const GPtrArray *project_groups)
 {
-    g_autoptr(GPtrArray) listed = group->rules;
+    GPtrArray *beside = g_ptr_array_new();
 
-    group->rules = g_ptr_array_new_with_free_func(g_free);
+    EACH(struct aws_side, shared, project_groups)
+        if (str_equal(shared->side.identity.owner, group->side.identity.owner) &&
+            str_equal(shared->vpc, group->vpc))
+            g_ptr_array_add(beside, shared);
+    return beside;
+}
+
+static void group_rules_name(struct aws_side *group, const GPtrArray *project_groups)
+{
+    g_autoptr(GPtrArray) beside = groups_beside(group, project_groups);
+    g_autoptr(GPtrArray) listed = group->side.rules;
+    GPtrArray *rules = group->side.rules = g_ptr_array_new_with_free_func(g_free);
+
+    /* A rule that somebody has put on the project's group opens these nodes too. */
+    EACH(const struct side, shared, beside)
+        EACH(const char, text, shared->rules)
+            g_ptr_array_add(listed, g_strdup(text));
     EACH(const char, text, listed) {
         struct rule rule;
         g_autofree char *named = rule_parse(text, &rule)
                                      ? rule_text(rule.protocol, rule.first, rule.last,
-                                                 source_name(rule.source, group, shared))
+                                                 source_name(rule.source, &group->side, beside))
                                      : g_strdup(text);
 
-        if (!aws_strings_hold(group->rules, named))
-            g_ptr_array_add(group->rules, g_steal_pointer(&named));
+        if (!aws_strings_hold(rules, named))
+            g_ptr_array_add(rules, g_steal_pointer(&named));
     }
-    aws_strings_sort(group->rules);
+    aws_strings_sort(rules);
 }
 
 void aws_rules_name(const GPtrArray *sides)
 {
-    g_autoptr(GHashTable) shared = g_hash_table_new(g_str_hash, g_str_equal);
+    g_autoptr(GPtrArray) project_groups = g_ptr_array_new();
 
     EACH(struct side, side, sides)
         if (side->kind == SIDE_FIREWALL && !side->identity.cluster)
-            g_hash_table_insert(shared, side->id, side);
-    EACH(struct side, side, sides)
-        if (side->kind == SIDE_FIREWALL)
-            group_rules_name(side, shared);
+            g_ptr_array_add(project_groups, side);
+    EACH(struct aws_side, found, sides)
+        if (found->side.kind == SIDE_FIREWALL && found->side.identity.cluster)
+            group_rules_name(found, project_groups);
 }
 
 GPtrArray *aws_rules_resolve(const GPtrArray *rules, const struct aws_side *group,
