@@ -3,7 +3,7 @@
  *
  * 1. It is made under a draft's name and renamed, so it never exists without its identity.
  * 2. `gpuprov-agent stop` removes it, the identity last. So an empty directory is no instance.
- * 3. Only a kill leaves a draft or an empty directory, and the next change sweeps them away.
+ * 3. Only a kill leaves a draft or an empty directory, which the next create or delete sweeps away.
  */
 #include "providers/clouds/cloud.h"
 
@@ -165,8 +165,9 @@ static bool instance_make(const struct cloud_call *call, const struct identity *
 {
     g_autofree char *project = project_path(call);
     g_autofree char *draft = g_build_filename(project, DRAFT_NAME, NULL);
+    g_autofree char *work = g_build_filename(draft, "work", NULL);
 
-    return file_make_directory(draft, err) &&
+    return file_make_directory(work, err) &&
            identity_write(draft, identity, loop_now_ms(call->provider->world->loop), err) &&
            (rename(draft, directory) == 0 || error_errno(err, "cannot make %s", directory));
 }
@@ -394,6 +395,5 @@ const struct cloud_ops local_ops = {
         [CLOUD_CREATE] = (const cloud_stage[]){ sweep_stage, create_stage, NULL },
         [CLOUD_TAG] = (const cloud_stage[]){ tag_stage, NULL },
         [CLOUD_DELETE] = (const cloud_stage[]){ delete_stage, verdict_stage, sweep_stage, NULL },
-        [CLOUD_CLEANUP] = (const cloud_stage[]){ sweep_stage, NULL },
     },
 };
