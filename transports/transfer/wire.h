@@ -1,0 +1,142 @@
+/*
+ * wire.h - one connection between two engines: a TLS 1.3 handshake on a shared key, then frames.
+ *
+ * A frame is a type, a body, and for some types a payload that the body describes. Payloads are
+ * gathered from and scattered to their own memory. Numbers are little-endian.
+ *
+ * 1. No frame is sent or believed before the handshake has proved that both ends have the key.
+ * 2. Nothing blocks. What is queued leaves in wire_flush().
+ * 3. A broken wire touches no memory of anybody else's, and stays allocated until wire_free().
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "transports/transfer/transport.h"
+
+G_STATIC_ASSERT(G_BYTE_ORDER == G_LITTLE_ENDIAN);
+
+#define FRAME_BODY_BYTES_MAX GPT_NOTIFICATION_BYTES_MAX
+
+enum frame_type {
+    FRAME_HELLO = 1,
+    FRAME_REFUSAL,
+    FRAME_TWIN,
+    FRAME_OPEN,
+    FRAME_OPENED,
+    FRAME_NOTIFICATION,
+    FRAME_CREDIT,
+    FRAME_FENCE,
+    FRAME_FENCED,
+    FRAME_PROBE,
+    /* The rest belong to the wire's carrier. */
+    FRAME_WRITE,
+    FRAME_READ,
+    FRAME_DATA,
+    FRAME_DONE,
+};
+
+struct frame_header {
+    uint32_t type;
+    uint32_t body_bytes;
+};
+
+/* A run of payload. With no memory it is copied through the buffer's own means, as for a file; with
+ * neither it is thrown away. The wire holds the buffer for as long as it needs it. */
+struct span {
+    char *memory;
+    struct buffer *buffer;
+    uint64_t offset;
+    size_t length;
+    int8_t *status; /* becomes GPT_FAILED if such a copy fails */
+};
+
+struct frame {
+    struct frame *next;
+    char *body;
+    size_t own_bytes;
+    size_t count, done;
+    struct span spans[]; /* the first is the header and the body */
+};
+
+struct wire;
+
+/* The transport that moves its data on wires. */
+struct carrier {
+    /* False if the frame is malformed. */
+    bool (*frame)(struct wire *wire, uint32_t type, const char *body, size_t size);
+    /* The payload that it asked for with wire_expect() has arrived. */
+    void (*payload)(struct wire *wire);
+    /* A further connection of the channel. False turns it away. */
+    bool (*join)(struct channel *channel, struct wire *wire);
+    void (*broken)(struct wire *wire);
+};
+
+enum wire_state {
+    WIRE_CONNECTING,
+    WIRE_HANDSHAKE,
+    WIRE_GREETING, /* authenticated; the hellos are under way */
+    WIRE_OPEN,
+    WIRE_BROKEN,
+};
+
+struct wire {
+    struct gpt_engine *engine;
+    struct gpt_peer *peer; /* on an accepted wire, only claimed until WIRE_GREETING */
+    enum wire_state state;
+    int fd;
+    bool dials;
+    bool adopted;
+    unsigned stream;     /* 0 is the control connection */
+    int64_t deadline_us; /* for reaching WIRE_OPEN */
+    int status;          /* once broken, with `why` */
+    char why[256];
+
+    const struct carrier *carrier;
+    struct channel *channel;
+    uint64_t *activity; /* counts the carrier's payload bytes, or NULL */
+
+    struct tls *tls;
+    bool encrypted;
+    uint32_t watched;
+
+    struct frame *first, *last;
+    size_t queued_bytes; /* that frames own */
+    bool blocked;        /* the socket is full */
+    bool mute;           /* sending failed, but what has arrived is still to be read */
+    char *out_bounce;
+
+    int64_t intake; /* how much more this turn may take from the socket */
+    char *in;
+    size_t in_start, in_end, in_capacity;
+    struct span *expected;
+    size_t expected_count, expected_done;
+    char *in_bounce;
+    size_t in_bounced;
+};
+
+/* Takes the socket, which may still be connecting. The engine's list of wires owns the result. */
+struct wire *wire_new(struct gpt_engine *engine, int fd, struct gpt_peer *peer, bool dials);
+void wire_free(struct wire *wire);
+/* The first reason is kept. */
+void wire_break(struct wire *wire, int status, const char *format, ...) G_GNUC_PRINTF(3, 4);
+/* Ends the greeting: what has been queued goes encrypted, and the rest as it says. */
+void wire_open(struct wire *wire, bool encrypted);
+
+/* With room for the body and for so many spans. */
+struct frame *frame_new(enum frame_type type, size_t body_bytes, size_t spans);
+void frame_add(struct frame *frame, struct span span);
+/* Takes the frame. */
+void wire_queue(struct wire *wire, struct frame *frame);
+void wire_send(struct wire *wire, enum frame_type type, const void *body, size_t size);
+void wire_flush(struct wire *wire);
+/* From the carrier's frame(): the payload goes to these spans, which the wire uses up. */
+void wire_expect(struct wire *wire, struct span *spans, size_t count);
+
+bool wire_holds(const struct wire *wire, const struct buffer *buffer);
+/* Whether the other host has yet to acknowledge something that was queued. */
+bool wire_has_unsent(const struct wire *wire);
+
+/* For tls.c. Each returns the bytes moved, which is 0 when it must wait or has broken. */
+size_t wire_socket_read(struct wire *wire, struct iovec *parts, size_t count);
+size_t wire_socket_write(struct wire *wire, struct iovec *parts, size_t count);
