@@ -6,15 +6,17 @@ SANITIZE ?=
 PYTHON   ?= /usr/bin/python3
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
-AGENT_LIBRARIES := glib-2.0 json-c libevent_core libxxhash
-LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 libcrypto expat
+TRANSFER_LIBRARIES := glib-2.0 json-c libssl libcrypto
+AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_core libxxhash
+LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 expat
 
 # Expanded when used, which is after the packages are there.
 INCLUDES = -I. -D_GNU_SOURCE $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES)))
 LDLIBS   = $(shell pkg-config --libs $(LIBRARIES)) -lm
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wvla \
             -Wundef -Wwrite-strings -Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
-ALL_CFLAGS := -std=c11 $(WARNINGS) -fstack-protector-strong -ffunction-sections $(CFLAGS) \
+ALL_CFLAGS := -std=c11 $(WARNINGS) -pthread -fPIC -fno-semantic-interposition \
+              -fstack-protector-strong -ffunction-sections $(CFLAGS) \
               $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all,-D_FORTIFY_SOURCE=2)
 LINK = $(CC) $(ALL_CFLAGS) $(LDFLAGS) -Wl,--gc-sections,--as-needed -o $@ $^
 
@@ -25,10 +27,10 @@ CORE := base spec transports providers reconcile
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
 BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
 
-.PHONY: all packages run test test-integration bench lint format sanitize docs clean help
+.PHONY: all library packages run test test-integration test-races bench lint format sanitize docs clean help
 .SECONDARY:
 
-all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent ## Build both programs
+all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent library ## Build both programs and the library
 
 packages:
 	@scripts/install-packages build
@@ -48,9 +50,9 @@ $(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(LDLIBS)
 
-# GLib and libevent mention these, in code that the agent never runs. A static program cannot have
+# GLib, libevent and OpenSSL mention these, in code that the agent never runs. A static program cannot have
 # them, so each becomes abort().
-NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo getprotobynumber getservbyname
+NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo gethostbyname getprotobynumber getservbyname
 STATIC := -static -s $(foreach name,$(NSS_FUNCTIONS),-Wl,--wrap=$(name),--defsym=__wrap_$(name)=abort)
 
 # Static, so that it runs on any image, and stripped, since every node is sent a copy. The
@@ -58,6 +60,21 @@ STATIC := -static -s $(foreach name,$(NSS_FUNCTIONS),-Wl,--wrap=$(name),--defsym
 $(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+
+library: $(BUILD)/libgpuprov-transfer.so $(BUILD)/gpuprov-transfer.pc
+
+$(BUILD)/libgpuprov-transfer.so: $(call objects,transports/transfer) $(BUILD)/libcore.a
+	@echo "  LD  $@"
+	@$(LINK) -shared -Wl,-soname,$(@F),--version-script=transports/transfer/exports.map \
+	    $(if $(SANITIZE),,-Wl,--no-undefined) $(shell pkg-config --libs $(TRANSFER_LIBRARIES))
+
+# Found beside the library, wherever the two and the header's folder are moved together.
+$(BUILD)/gpuprov-transfer.pc: transports/transfer/gpuprov_transfer.h base/base.h
+	@install -D -m 644 $< $(BUILD)/include/$(<F)
+	@printf '%s\n' 'Name: gpuprov-transfer' 'Description: The transfer engine of gpuprov' \
+	    "Version: $$(sed -n 's/.*GPUPROV_VERSION "\(.*\)"/\1/p' base/base.h)" \
+	    'Cflags: -I$${pcfiledir}/include' \
+	    'Libs: -L$${pcfiledir} -Wl,-rpath,$${pcfiledir} -lgpuprov-transfer' >$@
 
 $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(BUILD)/libsupport.a $(BUILD)/libcore.a
 	@mkdir -p $(@D)
@@ -86,8 +103,13 @@ lint: ## Formatting, static analysis, strict warnings and include direction
 format: ## Format the C sources
 	@find $(CORE) cmd tests -name '*.[ch]' | xargs clang-format -i
 
-sanitize: ## The tests under AddressSanitizer and UndefinedBehaviorSanitizer
+sanitize: ## The tests under ASan and UBSan, and those with threads under ThreadSanitizer
 	@$(MAKE) BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CFLAGS='-O1 -g' test
+	@$(MAKE) BUILD=$(BUILD)/races SANITIZE=thread CFLAGS='-O1 -g' test-races
+
+# Without address randomisation, since on recent kernels there is too much of it for the sanitizer.
+test-races: $(filter $(BUILD)/tests/unit/test_transfer%,$(UNIT_TESTS))
+	@setarch -R $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_transfer unit
 
 docs: all ## Check the manual and build it as a site
 	@scripts/install-packages docs

@@ -31,9 +31,9 @@ void task_fail(struct task *task, int status, const char *format, ...)
     va_end(arguments);
     causes = task->why;
     task->status = status;
-    task->why = g_strdup_printf("segment %s of %s: %s%s%s", task->remote->name,
-                                task->remote->peer->name, text, causes ? "; it failed on " : "",
-                                causes ? causes : "");
+    task->why =
+        g_strdup_printf("segment %s of %s: %s%s%s", task->remote->name, task->remote->peer->name,
+                        text, causes ? "; it failed on " : "", causes ? causes : "");
     task->batch->troubled = true;
 }
 
@@ -237,7 +237,7 @@ static int batch_await(struct gpt_batch *batch, int timeout_ms)
     int status = GPT_OK;
 
     if (batch->running > 0)
-        status = engine_wait(batch->engine, batch_has_ended, batch, deadline_after(timeout_ms));
+        status = progress_wait(batch->engine, batch_has_ended, batch, deadline_after(timeout_ms));
     for (size_t i = 0; status == GPT_OK && batch->troubled && i < batch->count; i++)
         status = task_status(batch, i);
     return status == GPT_TIMEOUT ? GPT_PENDING : status;
@@ -304,7 +304,7 @@ static void batch_empty(struct gpt_batch *batch)
 {
     if (batch->running > 0) {
         batch_cancel(batch);
-        engine_outwait(batch->engine, batch_has_ended, batch, NEVER);
+        progress_outwait(batch->engine, batch_has_ended, batch, NEVER);
     }
     for (size_t i = 0; batch->troubled && i < batch->count; i++)
         g_free(batch->tasks[i].why);

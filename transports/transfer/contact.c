@@ -23,23 +23,23 @@
 
 /* Accepting */
 
-static bool is_stranger(const struct wire *wire)
+static bool is_stranger(const struct cable *cable)
 {
-    return !wire->dials && !wire->adopted && wire->state < WIRE_GREETING;
+    return !cable->dials && !cable->adopted && cable->state < CABLE_GREETING;
 }
 
 /* The oldest goes, since a real peer needs only moments. */
 static void make_room_for_stranger(struct gpt_engine *engine)
 {
-    struct wire *oldest = NULL;
+    struct cable *oldest = NULL;
     unsigned count = 0;
 
-    EACH(struct wire, wire, engine->wires) {
-        if (is_stranger(wire) && count++ == 0)
-            oldest = wire;
+    EACH(struct cable, cable, engine->cables) {
+        if (is_stranger(cable) && count++ == 0)
+            oldest = cable;
     }
     if (count >= STRANGERS_MAX)
-        wire_break(oldest, GPT_BUSY, "too many connections have not authenticated");
+        cable_break(oldest, GPT_BUSY, "too many connections have not authenticated");
 }
 
 static void listener_ready(void *data, uint32_t events)
@@ -49,7 +49,7 @@ static void listener_ready(void *data, uint32_t events)
 
     if (fd >= 0) {
         make_room_for_stranger(engine);
-        wire_new(engine, fd, NULL, false);
+        cable_new(engine, fd, NULL, false);
     } else if (errno == EMFILE || errno == ENFILE) {
         engine_unwatch(engine, engine->listen_fd);
         engine->listen_at_us = engine->now_us + REDIAL_FIRST_US;
@@ -99,14 +99,14 @@ static void dial_failed(struct gpt_peer *peer, int status, const char *why)
 
 static void disconnect(struct gpt_peer *peer, int status, const char *why)
 {
-    struct wire *wire = peer->wire;
+    struct cable *cable = peer->cable;
 
-    if (!wire)
+    if (!cable)
         return;
-    wire_break(wire, status, "%s", why);
-    note_failure(peer, GPT_UNREACHABLE, wire->why);
+    cable_break(cable, status, "%s", why);
+    note_failure(peer, GPT_UNREACHABLE, cable->why);
     routes_disconnect(peer);
-    peer->wire = NULL;
+    peer->cable = NULL;
     notify_connection(peer, GPT_DISCONNECTED, peer->why);
     if (peer->engine->now_us - peer->connected_us > REDIAL_MAX_US)
         peer->backoff_us = 0;
@@ -116,52 +116,52 @@ static void disconnect(struct gpt_peer *peer, int status, const char *why)
 void contact_drop(struct gpt_peer *peer, int status, const char *why)
 {
     disconnect(peer, status, why);
-    EACH(struct wire, wire, peer->engine->wires) {
-        if (wire->peer != peer)
+    EACH(struct cable, cable, peer->engine->cables) {
+        if (cable->peer != peer)
             continue;
-        wire_break(wire, status, "%s", why);
-        wire->peer = NULL;
+        cable_break(cable, status, "%s", why);
+        cable->peer = NULL;
     }
     peer->attempt = NULL;
     peer->dial_us = peer->backoff_us = 0;
     note_failure(peer, status, why);
 }
 
-static void bury(struct wire *wire)
+static void bury(struct cable *cable)
 {
-    struct gpt_peer *peer = wire->peer;
+    struct gpt_peer *peer = cable->peer;
 
     if (!peer)
         return;
-    if (wire == peer->wire) {
-        disconnect(peer, wire->status, wire->why);
-    } else if (wire == peer->attempt) {
+    if (cable == peer->cable) {
+        disconnect(peer, cable->status, cable->why);
+    } else if (cable == peer->attempt) {
         peer->attempt = NULL;
-        if (wire->adopted)
-            note_failure(peer, wire->status, wire->why);
+        if (cable->adopted)
+            note_failure(peer, cable->status, cable->why);
         else
-            dial_failed(peer, wire->status, wire->why);
-    } else if (wire->carrier) {
-        wire->carrier->broken(wire);
-    } else if (wire->status == GPT_DENIED && !peer->wire && peer->status != GPT_DENIED) {
+            dial_failed(peer, cable->status, cable->why);
+    } else if (cable->carrier) {
+        cable->carrier->broken(cable);
+    } else if (cable->status == GPT_DENIED && !peer->cable && peer->status != GPT_DENIED) {
         /* Anybody can claim a name, so this explains a wait but does not end it. */
         note_failure(peer, GPT_UNREACHABLE, "a connection in its name had the wrong key");
     }
 }
 
-struct wire *contact_dial_stream(struct gpt_peer *peer, unsigned stream)
+struct cable *contact_dial_stream(struct gpt_peer *peer, unsigned stream)
 {
     int fd = socket_dial(&peer->address);
-    struct wire *wire = fd < 0 ? NULL : wire_new(peer->engine, fd, peer, true);
+    struct cable *cable = fd < 0 ? NULL : cable_new(peer->engine, fd, peer, true);
 
-    if (wire)
-        wire->stream = stream;
-    return wire;
+    if (cable)
+        cable->stream = stream;
+    return cable;
 }
 
 static void dial_if_due(struct gpt_peer *peer)
 {
-    if (peer->wire || peer->attempt || peer->address.ss_family == AF_UNSPEC ||
+    if (peer->cable || peer->attempt || peer->address.ss_family == AF_UNSPEC ||
         !engine_reached(peer->engine, peer->dial_us))
         return;
     peer->attempt = contact_dial_stream(peer, 0);
@@ -172,17 +172,17 @@ static void dial_if_due(struct gpt_peer *peer)
 
 void contacts_advance(struct gpt_engine *engine)
 {
-    for (guint i = 0; i < engine->wires->len;) {
-        struct wire *wire = engine->wires->pdata[i];
+    for (guint i = 0; i < engine->cables->len;) {
+        struct cable *cable = engine->cables->pdata[i];
 
-        if (wire->state < WIRE_OPEN && engine_reached(engine, wire->deadline_us))
-            wire_break(wire, GPT_UNREACHABLE, "no answer in %u ms", engine->settings.timeout_ms);
-        if (wire->state != WIRE_BROKEN) {
+        if (cable->state < CABLE_OPEN && engine_reached(engine, cable->deadline_us))
+            cable_break(cable, GPT_UNREACHABLE, "no answer in %u ms", engine->settings.timeout_ms);
+        if (cable->state != CABLE_BROKEN) {
             i++;
             continue;
         }
-        bury(wire);
-        wire_free(g_ptr_array_steal_index(engine->wires, i));
+        bury(cable);
+        cable_free(g_ptr_array_steal_index(engine->cables, i));
     }
     EACH(struct gpt_peer, peer, engine->peers)
         dial_if_due(peer);
@@ -194,131 +194,131 @@ void contacts_advance(struct gpt_engine *engine)
 
 /* Greeting */
 
-static void say_hello(struct wire *wire)
+static void say_hello(struct cable *cable)
 {
-    struct gpt_engine *engine = wire->engine;
+    struct gpt_engine *engine = cable->engine;
     g_autoptr(json_object) hello = json_object_new_object();
     const char *text;
 
-    if (wire->stream == 0 && wire->dials)
-        wire->peer->contact_id = engine->hellos + 1;
+    if (cable->stream == 0 && cable->dials)
+        cable->peer->contact_id = engine->hellos + 1;
     json_set_int(hello, "protocol", PROTOCOL);
     json_set_string(hello, "name", engine->settings.name);
-    json_set_string(hello, "to", wire->peer->name);
+    json_set_string(hello, "to", cable->peer->name);
     json_set_int(hello, "incarnation", (int64_t)engine->incarnation);
     json_set_int(hello, "number", (int64_t)++engine->hellos);
     json_set_bool(hello, "plaintext", engine->settings.plaintext);
-    json_set_int(hello, "stream", wire->stream);
-    json_set_int(hello, "contact", (int64_t)wire->peer->contact_id);
+    json_set_int(hello, "stream", cable->stream);
+    json_set_int(hello, "contact", (int64_t)cable->peer->contact_id);
     json_set(hello, "transports", routes_offer(engine));
     text = json_text(hello);
-    wire_send(wire, FRAME_HELLO, text, strlen(text));
+    cable_send(cable, FRAME_HELLO, text, strlen(text));
 }
 
-void contact_authenticated(struct wire *wire)
+void contact_authenticated(struct cable *cable)
 {
-    if (wire->dials)
-        say_hello(wire);
+    if (cable->dials)
+        say_hello(cable);
 }
 
-static void turn_away(struct wire *wire, const char *why)
+static void turn_away(struct cable *cable, const char *why)
 {
-    wire_send(wire, FRAME_REFUSAL, why, strlen(why));
-    wire_flush(wire);
-    wire_break(wire, GPT_UNREACHABLE, "%s", why);
+    cable_send(cable, FRAME_REFUSAL, why, strlen(why));
+    cable_flush(cable);
+    cable_break(cable, GPT_UNREACHABLE, "%s", why);
 }
 
-static void accept_hello(struct wire *wire, const json_object *hello)
+static void accept_hello(struct cable *cable, const json_object *hello)
 {
-    if (!wire->dials)
-        say_hello(wire);
-    wire_open(wire, !wire->engine->settings.plaintext || !json_get_bool(hello, "plaintext"));
+    if (!cable->dials)
+        say_hello(cable);
+    cable_open(cable, !cable->engine->settings.plaintext || !json_get_bool(hello, "plaintext"));
 }
 
-static void greet_stream(struct wire *wire, const json_object *hello)
+static void greet_stream(struct cable *cable, const json_object *hello)
 {
-    const struct gpt_peer *peer = wire->peer;
-    const struct wire *control = peer->wire;
+    const struct gpt_peer *peer = cable->peer;
+    const struct cable *control = peer->cable;
 
-    if (!control || !control->carrier || control->dials != wire->dials ||
+    if (!control || !control->carrier || control->dials != cable->dials ||
         (uint64_t)json_get_int(hello, "incarnation") != peer->incarnation ||
         (uint64_t)json_get_int(hello, "contact") != peer->contact_id ||
-        !control->carrier->join(control->channel, wire))
-        turn_away(wire, "the stream belongs to no connection");
+        !control->carrier->join(control->channel, cable))
+        turn_away(cable, "the stream belongs to no connection");
     else
-        accept_hello(wire, hello);
+        accept_hello(cable, hello);
 }
 
-static bool loses_to_own_dial(const struct wire *wire, const json_object *hello)
+static bool loses_to_own_dial(const struct cable *cable, const json_object *hello)
 {
-    const struct gpt_peer *peer = wire->peer;
+    const struct gpt_peer *peer = cable->peer;
 
-    if (wire == peer->attempt)
+    if (cable == peer->attempt)
         return false;
     if ((uint64_t)json_get_int(hello, "incarnation") == peer->incarnation &&
         (uint64_t)json_get_int(hello, "number") <= peer->last_hello)
         return true;
-    return peer->attempt && peer->attempt->dials && peer->attempt->state == WIRE_GREETING &&
-           strcmp(wire->engine->settings.name, peer->name) < 0;
+    return peer->attempt && peer->attempt->dials && peer->attempt->state == CABLE_GREETING &&
+           strcmp(cable->engine->settings.name, peer->name) < 0;
 }
 
-static void greet_control(struct wire *wire, const json_object *hello)
+static void greet_control(struct cable *cable, const json_object *hello)
 {
-    struct gpt_peer *peer = wire->peer;
+    struct gpt_peer *peer = cable->peer;
 
-    if (loses_to_own_dial(wire, hello)) {
-        turn_away(wire, "both ends dialled at once");
+    if (loses_to_own_dial(cable, hello)) {
+        turn_away(cable, "both ends dialled at once");
         return;
     }
     disconnect(peer, GPT_UNREACHABLE, "the peer has connected anew");
-    if (peer->attempt && peer->attempt != wire)
-        wire_break(peer->attempt, GPT_CANCELLED, "the peer dialled first");
+    if (peer->attempt && peer->attempt != cable)
+        cable_break(peer->attempt, GPT_CANCELLED, "the peer dialled first");
     peer->attempt = NULL;
-    peer->wire = wire;
+    peer->cable = cable;
     peer->status = GPT_OK;
     peer->incarnation = json_get_int(hello, "incarnation");
     peer->last_hello = json_get_int(hello, "number");
-    if (!wire->dials)
+    if (!cable->dials)
         peer->contact_id = peer->last_hello;
     peer->connections++;
-    peer->connected_us = wire->engine->now_us;
-    accept_hello(wire, hello);
+    peer->connected_us = cable->engine->now_us;
+    accept_hello(cable, hello);
     schedule_purge(peer, GPT_OK, NULL);
     routes_connect(peer, json_get_object(hello, "transports"));
     notify_connection(peer, GPT_CONNECTED, "");
 }
 
-static bool on_hello(struct wire *wire, const char *body, size_t size)
+static bool on_hello(struct cable *cable, const char *body, size_t size)
 {
     struct error err;
     g_autoptr(json_object) hello = json_parse(body, (gssize)size, &err);
     int64_t stream = json_get_int(hello, "stream");
 
-    if (!hello || stream < 0 || stream >= RAILS_MAX || (wire->dials && stream != wire->stream))
+    if (!hello || stream < 0 || stream >= RAILS_MAX || (cable->dials && stream != cable->stream))
         return false;
-    wire->stream = stream;
+    cable->stream = stream;
     if (json_get_int(hello, "protocol") != PROTOCOL)
-        turn_away(wire, "the two ends speak different versions of the protocol");
-    else if (!str_equal(json_get_string(hello, "name"), wire->peer->name) ||
-             !str_equal(json_get_string(hello, "to"), wire->engine->settings.name))
-        turn_away(wire, "the engine that answered has another name than the one that was dialled");
+        turn_away(cable, "the two ends speak different versions of the protocol");
+    else if (!str_equal(json_get_string(hello, "name"), cable->peer->name) ||
+             !str_equal(json_get_string(hello, "to"), cable->engine->settings.name))
+        turn_away(cable, "the engine that answered has another name than the one that was dialled");
     else if (stream > 0)
-        greet_stream(wire, hello);
+        greet_stream(cable, hello);
     else
-        greet_control(wire, hello);
+        greet_control(cable, hello);
     return true;
 }
 
-static bool on_refusal(struct wire *wire, const char *body, size_t size)
+static bool on_refusal(struct cable *cable, const char *body, size_t size)
 {
     g_autofree char *raw = g_strndup(body, size);
     g_autofree char *why = text_printable(raw);
 
-    wire_break(wire, GPT_UNREACHABLE, "%s", why);
+    cable_break(cable, GPT_UNREACHABLE, "%s", why);
     return true;
 }
 
-bool contact_frame(struct wire *wire, uint32_t type, const char *body, size_t size)
+bool contact_frame(struct cable *cable, uint32_t type, const char *body, size_t size)
 {
     static bool (*const handlers[FRAME_WRITE])(struct gpt_peer *, const char *, size_t) = {
         [FRAME_TWIN] = route_on_twin,       [FRAME_OPEN] = segment_on_open,
@@ -328,10 +328,10 @@ bool contact_frame(struct wire *wire, uint32_t type, const char *body, size_t si
     };
 
     if (type == FRAME_REFUSAL)
-        return on_refusal(wire, body, size);
-    if (wire->state == WIRE_GREETING)
-        return type == FRAME_HELLO && on_hello(wire, body, size);
+        return on_refusal(cable, body, size);
+    if (cable->state == CABLE_GREETING)
+        return type == FRAME_HELLO && on_hello(cable, body, size);
     if (type >= FRAME_WRITE)
-        return wire->carrier && wire->carrier->frame(wire, type, body, size);
-    return wire == wire->peer->wire && handlers[type] && handlers[type](wire->peer, body, size);
+        return cable->carrier && cable->carrier->frame(cable, type, body, size);
+    return cable == cable->peer->cable && handlers[type] && handlers[type](cable->peer, body, size);
 }

@@ -57,7 +57,8 @@ static bool install_transports(struct gpt_engine *engine, const struct engine_pa
         }
         slot_install(engine, *ops);
     }
-    for (const struct slot *slot = engine->slots; slot < engine->slots + engine->slot_count; slot++) {
+    for (const struct slot *slot = engine->slots; slot < engine->slots + engine->slot_count;
+         slot++) {
         if (!slot->absence)
             return true;
         g_string_append_printf(absences, "; %s: %s", slot->transport.ops->name, slot->absence);
@@ -80,7 +81,7 @@ static struct gpt_engine *engine_alloc(const struct gpt_settings *given)
     settings->queue_max = given->queue_max ? given->queue_max : 65536;
     engine->timeout_us = (int64_t)settings->timeout_ms * 1000;
     engine->listen_fd = -1;
-    engine->wires = g_ptr_array_new();
+    engine->cables = g_ptr_array_new();
     engine->peers = g_ptr_array_new();
     engine->regions = g_hash_table_new_full(NULL, NULL, NULL, region_destroy);
     engine->region_names = g_hash_table_new(g_str_hash, g_str_equal);
@@ -106,7 +107,8 @@ static bool engine_set_up(struct gpt_engine *engine, const struct engine_parts *
         refuse(GPT_FAILED, "%s", err.text);
         return false;
     }
-    return install_transports(engine, parts) && (!engine->settings.listen || contacts_listen(engine));
+    return install_transports(engine, parts) &&
+           (!engine->settings.listen || contacts_listen(engine));
 }
 
 struct gpt_engine *engine_open(const struct gpt_settings *settings,
@@ -133,7 +135,7 @@ static bool all_is_sent(void *data)
     const struct gpt_engine *engine = data;
 
     EACH(struct gpt_peer, peer, engine->peers) {
-        if (peer->wire && wire_has_unsent(peer->wire))
+        if (peer->cable && cable_has_unsent(peer->cable))
             return false;
     }
     return true;
@@ -146,15 +148,16 @@ static void engine_wind_down(struct gpt_engine *engine)
 
     tasks_stop(engine, NULL);
     /* No event tells of the other host's acknowledgement, so look in steps. */
-    while (!engine_outwait(engine, all_is_sent, engine, g_get_monotonic_time() + LINGER_STEP_US) &&
-           engine->now_us < end_us)
+    while (
+        !progress_outwait(engine, all_is_sent, engine, g_get_monotonic_time() + LINGER_STEP_US) &&
+        engine->now_us < end_us)
         continue;
     EACH(struct gpt_peer, peer, engine->peers) {
         contact_drop(peer, GPT_CANCELLED, "the engine is closing");
         stage_forget(peer, NULL);
     }
-    EACH(struct wire, wire, engine->wires)
-        wire_free(wire);
+    EACH(struct cable, cable, engine->cables)
+        cable_free(cable);
     g_hash_table_unref(engine->batches);
     g_hash_table_unref(engine->segments);
     g_hash_table_unref(engine->region_names);
@@ -182,7 +185,7 @@ void gpt_close(struct gpt_engine *engine)
     progress_done(engine);
     tls_context_free(engine->tls);
     g_hash_table_unref(engine->inquiries);
-    g_ptr_array_unref(engine->wires);
+    g_ptr_array_unref(engine->cables);
     g_ptr_array_unref(engine->peers);
     g_free((char *)engine->settings.name);
     g_free((char *)engine->settings.listen);

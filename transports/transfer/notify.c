@@ -103,7 +103,7 @@ bool notify_on_credit(struct gpt_peer *peer, const char *body, size_t size)
 
 static bool sender_is_cut_off(const struct sender *sender)
 {
-    return !sender->peer->wire || sender->peer->connections != sender->connection;
+    return !sender->peer->cable || sender->peer->connections != sender->connection;
 }
 
 static bool sender_has_credit(void *data)
@@ -131,7 +131,7 @@ static int await_bandwidth(struct sender *sender, size_t size, int64_t deadline_
     turn_us = schedule_next_turn(peer);
     peer->allowance_bytes -= (double)size;
     if (turn_us > peer->engine->now_us)
-        status = engine_wait(peer->engine, sender_is_gone, sender, MIN(turn_us, deadline_us));
+        status = progress_wait(peer->engine, sender_is_gone, sender, MIN(turn_us, deadline_us));
     if (status == GPT_TIMEOUT && turn_us <= deadline_us)
         return GPT_OK;
     if (status != GPT_OK)
@@ -151,7 +151,7 @@ int gpt_notify(struct gpt_peer *peer, const void *data, size_t size, int timeout
                       GPT_NOTIFICATION_BYTES_MAX, size);
     status = await_bandwidth(&sender, size, deadline_us);
     if (status == GPT_OK)
-        status = engine_wait(peer->engine, sender_has_credit, &sender, deadline_us);
+        status = progress_wait(peer->engine, sender_has_credit, &sender, deadline_us);
     if (status == GPT_TIMEOUT)
         return refuse(status, "peer %s: no room for a notification in %d ms", peer->name,
                       timeout_ms);
@@ -161,7 +161,7 @@ int gpt_notify(struct gpt_peer *peer, const void *data, size_t size, int timeout
         return refuse(GPT_UNREACHABLE, "peer %s: %s", peer->name, peer->why);
     peer->credit_used += sender.cost;
     peer->bytes_sent += size;
-    wire_send(peer->wire, FRAME_NOTIFICATION, data, size);
+    cable_send(peer->cable, FRAME_NOTIFICATION, data, size);
     engine_advance(peer->engine);
     return GPT_OK;
 }
@@ -191,7 +191,7 @@ static void give_credit(struct gpt_peer *peer, size_t cost)
         return;
     peer->credit_held -= owed;
     peer->credit_owed = 0;
-    wire_send(peer->wire, FRAME_CREDIT, &owed, sizeof owed);
+    cable_send(peer->cable, FRAME_CREDIT, &owed, sizeof owed);
     engine_advance(peer->engine);
 }
 
@@ -199,7 +199,7 @@ struct gpt_event *gpt_receive(struct gpt_engine *engine, struct gpt_peer *peer, 
 {
     LOCKED(engine);
     struct receiver receiver = { engine, peer };
-    int status = engine_wait(engine, receiver_finds_event, &receiver, deadline_after(timeout_ms));
+    int status = progress_wait(engine, receiver_finds_event, &receiver, deadline_after(timeout_ms));
     struct event *event;
 
     if (status == GPT_TIMEOUT)
@@ -210,7 +210,7 @@ struct gpt_event *gpt_receive(struct gpt_engine *engine, struct gpt_peer *peer, 
     event = g_queue_pop_head(&peer->events);
     if (event->public.kind != GPT_NOTIFICATION)
         peer->status_events--;
-    else if (peer->wire && event->connection == peer->connections)
+    else if (peer->cable && event->connection == peer->connections)
         give_credit(peer, cost_of(event->public.size));
     return &event->public;
 }

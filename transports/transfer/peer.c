@@ -59,7 +59,7 @@ struct gpt_peer *gpt_peer_add(struct gpt_engine *engine, const char *name,
         memcmp(&peer->address, &parsed, sizeof parsed) == 0)
         return peer;
     contact_drop(peer, GPT_UNREACHABLE,
-                 peer->wire ? "its address or key has changed" : "it has not connected yet");
+                 peer->cable ? "its address or key has changed" : "it has not connected yet");
     memcpy(peer->key, key, GPT_KEY_BYTES);
     peer->address = parsed;
     peer->removed = false;
@@ -102,7 +102,7 @@ int gpt_peer_adopt(struct gpt_peer *peer, int fd, int dials)
                       peer->removed ? peer->why : "the descriptor is not a stream socket");
     }
     contact_drop(peer, GPT_UNREACHABLE, "it has not answered on the adopted connection yet");
-    peer->attempt = wire_new(peer->engine, fd, peer, dials);
+    peer->attempt = cable_new(peer->engine, fd, peer, dials);
     peer->attempt->adopted = true;
     engine_advance(peer->engine);
     return GPT_OK;
@@ -110,7 +110,7 @@ int gpt_peer_adopt(struct gpt_peer *peer, int fd, int dials)
 
 static bool peer_is_ready(const struct gpt_peer *peer)
 {
-    return peer->wire && routes_settled(peer);
+    return peer->cable && routes_settled(peer);
 }
 
 static bool peer_has_answer(void *data)
@@ -122,11 +122,11 @@ static bool peer_has_answer(void *data)
 
 int peer_await(struct gpt_peer *peer, int64_t deadline_us)
 {
-    if (engine_wait(peer->engine, peer_has_answer, peer, deadline_us) == GPT_CANCELLED)
+    if (progress_wait(peer->engine, peer_has_answer, peer, deadline_us) == GPT_CANCELLED)
         return GPT_CANCELLED;
     if (peer_is_ready(peer))
         return GPT_OK;
-    if (peer->wire)
+    if (peer->cable)
         return refuse(GPT_UNREACHABLE, "peer %s: transports are not agreed yet", peer->name);
     return refuse(peer->status == GPT_DENIED ? GPT_DENIED : GPT_UNREACHABLE, "peer %s: %s",
                   peer->name, peer->why);
@@ -159,6 +159,8 @@ static void describe_transports(const struct gpt_peer *peer, struct gpt_peer_inf
         }
         g_string_append_printf(detail, "%s%s: %s", detail->len ? "; " : "", name, absence);
     }
+    if (peer->last_miss[0])
+        g_string_append_printf(detail, "%s%s", detail->len ? "; " : "", peer->last_miss);
     g_strlcpy(info->detail, detail->str, sizeof info->detail);
 }
 
@@ -170,10 +172,10 @@ void gpt_peer_info(struct gpt_peer *peer, struct gpt_peer_info *info)
         .incarnation = peer->incarnation,
         .connections = peer->connections,
         .bytes_sent = peer->bytes_sent,
-        .connected = peer->wire != NULL,
-        .encrypted = peer->wire && peer->wire->encrypted,
+        .connected = peer->cable != NULL,
+        .encrypted = peer->cable && peer->cable->encrypted,
     };
-    if (peer->wire)
+    if (peer->cable)
         describe_transports(peer, info);
     else
         g_strlcpy(info->detail, peer->why, sizeof info->detail);

@@ -104,9 +104,9 @@ void engine_advance(struct gpt_engine *engine)
         routes_advance(peer);
         schedule_advance(peer);
     }
-    EACH(struct wire, wire, engine->wires) {
-        if (wire->first && !wire->blocked) {
-            wire_flush(wire);
+    EACH(struct cable, cable, engine->cables) {
+        if (cable->first && !cable->blocked) {
+            cable_flush(cable);
             engine->progress.active_us = g_get_monotonic_time();
         }
     }
@@ -210,8 +210,8 @@ static void take_lease(struct gpt_engine *engine)
         sleeper_wake(worker);
 }
 
-bool engine_outwait(struct gpt_engine *engine, bool (*done)(void *), void *data,
-                    int64_t deadline_us)
+bool progress_outwait(struct gpt_engine *engine, bool (*done)(void *), void *data,
+                      int64_t deadline_us)
 {
     struct progress *progress = &engine->progress;
     bool driving = false, over = done(data);
@@ -258,11 +258,11 @@ static bool granted_or_interrupted(void *data)
     return wish->granted || wish->progress->interrupted;
 }
 
-int engine_wait(struct gpt_engine *engine, bool (*done)(void *), void *data, int64_t deadline_us)
+int progress_wait(struct gpt_engine *engine, bool (*done)(void *), void *data, int64_t deadline_us)
 {
     struct wish wish = { &engine->progress, done, data };
 
-    if (!engine_outwait(engine, granted_or_interrupted, &wish, deadline_us))
+    if (!progress_outwait(engine, granted_or_interrupted, &wish, deadline_us))
         return GPT_TIMEOUT;
     return wish.granted ? GPT_OK : refuse(GPT_CANCELLED, "the engine was interrupted");
 }
@@ -290,7 +290,7 @@ int gpt_progress(struct gpt_engine *engine, int timeout_ms)
 {
     LOCKED(engine);
     struct activity activity = { &engine->progress, engine->progress.active_us };
-    int status = engine_wait(engine, has_been_active, &activity, deadline_after(timeout_ms));
+    int status = progress_wait(engine, has_been_active, &activity, deadline_after(timeout_ms));
 
     if (engine->progress.callers == 0)
         take_lease(engine);

@@ -40,9 +40,9 @@ static void region_offer(struct gpt_region *region, unsigned slot)
     region->tags[slot] = g_byte_array_new();
     if (!(region->buffer.kind & (transport->local_kinds | transport->remote_kinds)))
         region->declined[slot] = g_strdup("it does not move this kind of memory");
-    else if (transport->ops->add_buffer && !transport->ops->add_buffer(transport, &region->buffer,
-                                                                       &region->handles[slot],
-                                                                       region->tags[slot], &err))
+    else if (transport->ops->add_buffer &&
+             !transport->ops->add_buffer(transport, &region->buffer, &region->handles[slot],
+                                         region->tags[slot], &err))
         region->declined[slot] = g_strdup(err.text);
     else
         region->reach |= 1U << slot;
@@ -164,8 +164,10 @@ struct gpt_region *gpt_register_file(struct gpt_engine *engine, const char *name
     if (mode < 0 || (mode & O_APPEND) || lseek(fd, 0, SEEK_CUR) < 0 ||
         ((flags & GPT_REMOTE_READ) && (mode & O_ACCMODE) == O_WRONLY) ||
         ((flags & GPT_REMOTE_WRITE) && (mode & O_ACCMODE) == O_RDONLY)) {
-        refuse(GPT_INVALID, "descriptor %d is not a file that is open for these rights, without "
-                            "O_APPEND", fd);
+        refuse(GPT_INVALID,
+               "descriptor %d is not a file that is open for these rights, without "
+               "O_APPEND",
+               fd);
         return NULL;
     }
     buffer.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
@@ -197,11 +199,11 @@ static void region_close(struct gpt_region *region)
     if (region->uses > 0)
         tasks_stop(engine, region);
     /* A frame cannot be stopped half way, except with its connection. */
-    while (!engine_outwait(engine, region_is_unused, region,
-                           g_get_monotonic_time() + engine->timeout_us)) {
-        EACH(struct wire, wire, engine->wires) {
-            if (wire_holds(wire, &region->buffer))
-                wire_break(wire, GPT_UNREACHABLE, "it stalled on a region that was unregistered");
+    while (!progress_outwait(engine, region_is_unused, region,
+                             g_get_monotonic_time() + engine->timeout_us)) {
+        EACH(struct cable, cable, engine->cables) {
+            if (cable_holds(cable, &region->buffer))
+                cable_break(cable, GPT_UNREACHABLE, "it stalled on a region that was unregistered");
         }
     }
     EACH(struct gpt_peer, peer, engine->peers)

@@ -34,7 +34,7 @@ static void send_about_rail(struct route *route, enum frame_type type, unsigned 
 {
     struct rail_name name = { route->twin_slot, rail };
 
-    wire_send(route->channel.peer->wire, type, &name, sizeof name);
+    cable_send(route->channel.peer->cable, type, &name, sizeof name);
 }
 
 static void path_set_state(struct route *route, unsigned rail, enum path_state state)
@@ -92,7 +92,7 @@ void channel_send(struct channel *channel, const void *data, size_t size)
 
     frame->body[0] = (char)route_of(channel)->twin_slot;
     memcpy(frame->body + 1, data, size);
-    wire_queue(channel->peer->wire, frame);
+    cable_queue(channel->peer->cable, frame);
     engine_due(channel->transport->engine, 0);
 }
 
@@ -123,11 +123,11 @@ static struct route *route_new(struct gpt_peer *peer, unsigned slot, unsigned tw
     route->twin_slot = twin_slot;
     channel->transport = &peer->engine->slots[slot].transport;
     channel->peer = peer;
-    channel->leads = peer->wire->dials;
-    if (!peer->wire->adopted && peer->wire->state == WIRE_OPEN) {
-        getsockname(peer->wire->fd, (struct sockaddr *)&channel->local_address,
+    channel->leads = peer->cable->dials;
+    if (!peer->cable->adopted && peer->cable->state == CABLE_OPEN) {
+        getsockname(peer->cable->fd, (struct sockaddr *)&channel->local_address,
                     &(socklen_t){ sizeof channel->local_address });
-        getpeername(peer->wire->fd, (struct sockaddr *)&channel->peer_address,
+        getpeername(peer->cable->fd, (struct sockaddr *)&channel->peer_address,
                     &(socklen_t){ sizeof channel->peer_address });
     }
     for (unsigned i = 0; i < RAILS_MAX; i++) {
@@ -142,6 +142,7 @@ static struct route *route_new(struct gpt_peer *peer, unsigned slot, unsigned tw
 
 void routes_connect(struct gpt_peer *peer, const json_object *offer)
 {
+    peer->last_miss[0] = '\0';
     for (unsigned i = 0; i < peer->engine->slot_count; i++) {
         const struct slot *slot = &peer->engine->slots[i];
         const struct transport_ops *ops = slot->transport.ops;
@@ -259,8 +260,8 @@ static void route_advance(struct route *route)
             path_reset(route, rail, true);
         if (path->state == PATH_FENCING &&
             engine_reached(engine, path->heard_us + engine->timeout_us))
-            wire_break(peer->wire, GPT_UNREACHABLE, "no answer in %u ms",
-                       engine->settings.timeout_ms);
+            cable_break(peer->cable, GPT_UNREACHABLE, "no answer in %u ms",
+                        engine->settings.timeout_ms);
     }
 }
 

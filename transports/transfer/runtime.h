@@ -18,7 +18,7 @@
 #include <pthread.h>
 
 #include "base/json.h"
-#include "transports/transfer/wire.h"
+#include "transports/transfer/cable.h"
 
 #define NEVER INT64_MAX
 #define PRIORITY_COUNT 3
@@ -73,7 +73,7 @@ struct gpt_engine {
     int listen_fd;
     int64_t listen_at_us; /* when to accept again, after running out of descriptors */
     uint64_t hellos;
-    GPtrArray *wires, *peers;
+    GPtrArray *cables, *peers;
     unsigned next_peer; /* to be asked for an event */
 
     GHashTable *regions, *region_names; /* by id, which owns them; by name */
@@ -140,8 +140,8 @@ struct gpt_peer {
     struct sockaddr_storage address; /* AF_UNSPEC if it is not to be dialled */
     bool removed;
 
-    struct wire *wire; /* the control connection, once it is open */
-    struct wire *attempt;
+    struct cable *cable; /* the control connection, once it is open */
+    struct cable *attempt;
     int64_t dial_us, backoff_us, connected_us;
     uint64_t incarnation, last_hello, connections;
     uint64_t contact_id; /* the dialler's hello, by which further streams join */
@@ -150,6 +150,7 @@ struct gpt_peer {
 
     struct route *routes[TRANSPORTS_MAX];
     char *absences[TRANSPORTS_MAX]; /* why there is no route */
+    char last_miss[WHY_BYTES];      /* of the last segment that a route could not reach */
 
     struct piece_queue queues[PRIORITY_COUNT];
     size_t unfinished;   /* requests */
@@ -231,9 +232,9 @@ void engine_unlock(struct gpt_engine **engine);
 void engine_advance(struct gpt_engine *engine);
 /* Both let the lock go meanwhile. The first returns GPT_OK, GPT_TIMEOUT or GPT_CANCELLED. The
  * second cannot be interrupted, and is for what deadlines will bring about anyway. */
-int engine_wait(struct gpt_engine *engine, bool (*done)(void *), void *data, int64_t deadline_us);
-bool engine_outwait(struct gpt_engine *engine, bool (*done)(void *), void *data,
-                    int64_t deadline_us);
+int progress_wait(struct gpt_engine *engine, bool (*done)(void *), void *data, int64_t deadline_us);
+bool progress_outwait(struct gpt_engine *engine, bool (*done)(void *), void *data,
+                      int64_t deadline_us);
 int64_t deadline_after(int timeout_ms);
 
 static inline void engine_due(struct gpt_engine *engine, int64_t at_us)
@@ -265,10 +266,10 @@ int socket_accept(int listen_fd);
 /* contact.c */
 bool contacts_listen(struct gpt_engine *engine);
 void contacts_advance(struct gpt_engine *engine);
-void contact_authenticated(struct wire *wire);
-bool contact_frame(struct wire *wire, uint32_t type, const char *body, size_t size);
+void contact_authenticated(struct cable *cable);
+bool contact_frame(struct cable *cable, uint32_t type, const char *body, size_t size);
 /* A further connection to a peer that this end dialled, or NULL with errno. */
-struct wire *contact_dial_stream(struct gpt_peer *peer, unsigned stream);
+struct cable *contact_dial_stream(struct gpt_peer *peer, unsigned stream);
 void contact_drop(struct gpt_peer *peer, int status, const char *why);
 
 /* route.c */

@@ -278,8 +278,8 @@ static void note_cause(struct task *task, unsigned attempt, const char *transpor
         return;
     task->switches = attempt;
     earlier = task->why;
-    task->why = g_strdup_printf("%s%s%s %s", earlier ? earlier : "", earlier ? "; " : "",
-                                transport, why);
+    task->why =
+        g_strdup_printf("%s%s%s %s", earlier ? earlier : "", earlier ? "; " : "", transport, why);
 }
 
 void schedule_retry(struct route *route, unsigned rail)
@@ -352,7 +352,8 @@ static bool rail_has_room(const struct route *route, unsigned index, const struc
 
     if (task->queue == 0) /* urgent, for which some room is kept */
         return path->pending < rail->depth;
-    return path->pending < rail->depth - rail->depth / 8 && path->pending_bytes < rail->window_bytes;
+    return path->pending < rail->depth - rail->depth / 8 &&
+           path->pending_bytes < rail->window_bytes;
 }
 
 static unsigned choose_rail(struct route *route, const struct piece *piece)
@@ -463,9 +464,9 @@ static bool place_staged(struct burst *burst, struct piece_queue *queue, uint64_
         return false;
     piece = cut(queue, length);
     piece->chunk = chunk;
-    if (task->op == GPT_WRITE && !buffer_copy_out(&task->local->buffer,
-                                                  task->local_offset + piece->offset, address,
-                                                  length, &err)) {
+    if (task->op == GPT_WRITE &&
+        !buffer_copy_out(&task->local->buffer, task->local_offset + piece->offset, address, length,
+                         &err)) {
         task_fail(task, GPT_FAILED, "%s", err.text);
         piece_end(piece);
         return true;
@@ -505,7 +506,7 @@ static bool give_up(struct gpt_peer *peer, struct task *task)
 {
     struct gpt_engine *engine = peer->engine;
     g_autoptr(GString) why = NULL;
-    bool hope = !peer->wire && !peer->removed;
+    bool hope = !peer->cable && !peer->removed;
 
     for (unsigned i = 0; i < engine->slot_count; i++)
         hope |= peer->routes[i] && !peer->routes[i]->paths_up && route_may_return(peer->routes[i]);
@@ -513,7 +514,7 @@ static bool give_up(struct gpt_peer *peer, struct task *task)
         peer->stranded_us = engine->now_us;
     if (hope && !engine_reached(engine, peer->stranded_us + engine->timeout_us))
         return false;
-    if (!peer->wire) {
+    if (!peer->cable) {
         task_fail(task, GPT_UNREACHABLE, "%s", peer->why);
         return true;
     }

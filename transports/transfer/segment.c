@@ -52,7 +52,7 @@ bool segment_on_open(struct gpt_peer *peer, const char *body, size_t size)
     if (region)
         describe_region(answer, region);
     text = json_text(answer);
-    wire_send(peer->wire, FRAME_OPENED, text, strlen(text));
+    cable_send(peer->cable, FRAME_OPENED, text, strlen(text));
     return true;
 }
 
@@ -111,7 +111,7 @@ static bool inquiry_is_over(void *data)
 {
     const struct inquiry *inquiry = data;
 
-    return inquiry->answer || !inquiry->peer->wire ||
+    return inquiry->answer || !inquiry->peer->cable ||
            inquiry->peer->connections != inquiry->connections;
 }
 
@@ -125,11 +125,11 @@ static int inquire(struct inquiry *inquiry, const char *name, int64_t deadline_u
     int status;
 
     memcpy(mempcpy(frame->body, &number, sizeof number), name, length);
-    wire_queue(inquiry->peer->wire, frame);
+    cable_queue(inquiry->peer->cable, frame);
     inquiry->connections = inquiry->peer->connections;
     g_hash_table_insert(engine->inquiries, GUINT_TO_POINTER(number), inquiry);
     engine_advance(engine);
-    status = engine_wait(engine, inquiry_is_over, inquiry, deadline_us);
+    status = progress_wait(engine, inquiry_is_over, inquiry, deadline_us);
     g_hash_table_remove(engine->inquiries, GUINT_TO_POINTER(number));
     if (status == GPT_TIMEOUT)
         refuse(status, "segment %s of %s: no answer in time", name, inquiry->peer->name);
@@ -174,6 +174,8 @@ bool segment_attach(struct gpt_segment *segment, struct route *route)
     if (ops->attach &&
         !ops->attach(&route->channel, &segment->buffer, tag, size, &segment->handles[slot], &err)) {
         segment->declined[slot] = g_strdup(err.text);
+        g_snprintf(segment->peer->last_miss, WHY_BYTES, "%s does not reach segment %s: %s",
+                   ops->name, segment->name, err.text);
         return false;
     }
     segment->attached |= 1U << slot;
@@ -215,7 +217,7 @@ void gpt_segment_close(struct gpt_segment *segment)
 
         if (segment->uses > 0)
             tasks_stop(engine, segment);
-        engine_outwait(engine, segment_is_unused, segment, NEVER);
+        progress_outwait(engine, segment_is_unused, segment, NEVER);
         g_hash_table_remove(engine->segments, segment);
     }
 }

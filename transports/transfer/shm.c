@@ -262,9 +262,9 @@ static bool on_pull(struct channel *channel, const char *body, size_t size)
         memcpy(&pull, body + i * sizeof pull, sizeof pull);
         buffer = buffer_check(channel->transport->engine, pull.region, GPT_WRITE, pull.offset,
                               pull.length, &status);
-        if (buffer && (buffer->kind != MEMORY_HOST ||
-                       read_process(shm->pid, buffer->address + pull.offset, pull.source,
-                                    pull.length) != 0))
+        if (buffer &&
+            (buffer->kind != MEMORY_HOST ||
+             read_process(shm->pid, buffer->address + pull.offset, pull.source, pull.length) != 0))
             status = GPT_FAILED;
         statuses[i] = (int8_t)status;
     }

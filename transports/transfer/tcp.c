@@ -6,7 +6,7 @@
  *                                                      that were allowed; and DONE
  *
  * One frame carries a run of slices, and answers come in order. The owner checks every range. It
- * passes files and GPU memory through the wire's bounce buffers.
+ * passes files and GPU memory through the cable's bounce buffers.
  */
 #include <errno.h>
 #include <string.h>
@@ -27,7 +27,7 @@ struct range {
 };
 
 struct stream {
-    struct wire *wire;
+    struct cable *cable;
     struct slice *unanswered[DEPTH]; /* a ring */
     size_t answered, asked;
     size_t fetched; /* how many of the oldest a DATA frame has been seen for */
@@ -44,9 +44,9 @@ struct tcp {
 
 static const struct carrier tcp_carrier;
 
-static struct stream *stream_of(const struct wire *wire)
+static struct stream *stream_of(const struct cable *cable)
 {
-    return ((struct tcp *)wire->channel->state)->streams[wire->stream];
+    return ((struct tcp *)cable->channel->state)->streams[cable->stream];
 }
 
 static struct slice *unanswered(const struct stream *stream, size_t index)
@@ -87,7 +87,7 @@ static void ask(struct stream *stream, struct slice *const *slices, size_t count
             frame_add(frame, local_span(slice));
         stream->unanswered[stream->asked++ % DEPTH] = slice;
     }
-    wire_queue(stream->wire, frame);
+    cable_queue(stream->cable, frame);
 }
 
 static void tcp_submit(struct channel *channel, unsigned rail, struct slice *const *slices,
@@ -99,7 +99,7 @@ static void tcp_submit(struct channel *channel, unsigned rail, struct slice *con
         taken = frame_extent(slices, count);
         ask(stream, slices, taken);
     }
-    wire_flush(stream->wire);
+    cable_flush(stream->cable);
 }
 
 static bool on_data(struct stream *stream, const int8_t *statuses, size_t count)
@@ -116,7 +116,7 @@ static bool on_data(struct stream *stream, const int8_t *statuses, size_t count)
     }
     stream->fetched = count;
     stream->serving = 0;
-    wire_expect(stream->wire, stream->spans, spans);
+    cable_expect(stream->cable, stream->spans, spans);
     return true;
 }
 
@@ -139,7 +139,7 @@ static bool on_done(struct stream *stream, const int8_t *statuses, size_t count)
 /* Serving */
 
 /* Where a range is. One that is refused is nowhere. False if it is malformed. */
-static bool resolve(struct wire *wire, const char *body, size_t index, enum gpt_op op,
+static bool resolve(struct cable *cable, const char *body, size_t index, enum gpt_op op,
                     int8_t *status, struct span *span)
 {
     struct range range;
@@ -147,7 +147,7 @@ static bool resolve(struct wire *wire, const char *body, size_t index, enum gpt_
     int refusal = GPT_OK;
 
     memcpy(&range, body + index * sizeof range, sizeof range);
-    buffer = buffer_check(wire->engine, range.region, op, range.offset, range.length, &refusal);
+    buffer = buffer_check(cable->engine, range.region, op, range.offset, range.length, &refusal);
     *status = (int8_t)refusal;
     *span = (struct span){ NULL, buffer, range.offset, range.length, status };
     if (buffer && buffer->kind == MEMORY_HOST)
@@ -158,20 +158,20 @@ static bool resolve(struct wire *wire, const char *body, size_t index, enum gpt_
 static bool on_write(struct stream *stream, const char *body, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        if (!resolve(stream->wire, body, i, GPT_WRITE, &stream->statuses[i], &stream->spans[i]))
+        if (!resolve(stream->cable, body, i, GPT_WRITE, &stream->statuses[i], &stream->spans[i]))
             return false;
     }
     stream->serving = count;
-    wire_expect(stream->wire, stream->spans, count);
+    cable_expect(stream->cable, stream->spans, count);
     return true;
 }
 
-static void tcp_payload(struct wire *wire)
+static void tcp_payload(struct cable *cable)
 {
-    const struct stream *stream = stream_of(wire);
+    const struct stream *stream = stream_of(cable);
 
     if (stream->serving > 0)
-        wire_send(wire, FRAME_DONE, stream->statuses, stream->serving);
+        cable_send(cable, FRAME_DONE, stream->statuses, stream->serving);
 }
 
 static bool on_read(struct stream *stream, const char *body, size_t count)
@@ -179,7 +179,7 @@ static bool on_read(struct stream *stream, const char *body, size_t count)
     struct frame *data, *done;
 
     for (size_t i = 0; i < count; i++) {
-        if (!resolve(stream->wire, body, i, GPT_READ, &stream->statuses[i], &stream->spans[i]))
+        if (!resolve(stream->cable, body, i, GPT_READ, &stream->statuses[i], &stream->spans[i]))
             return false;
     }
     data = frame_new(FRAME_DATA, count, count);
@@ -192,14 +192,14 @@ static bool on_read(struct stream *stream, const char *body, size_t count)
         if (stream->statuses[i] == GPT_OK)
             frame_add(data, stream->spans[i]);
     }
-    wire_queue(stream->wire, data);
-    wire_queue(stream->wire, done);
+    cable_queue(stream->cable, data);
+    cable_queue(stream->cable, done);
     return true;
 }
 
-static bool tcp_frame(struct wire *wire, uint32_t type, const char *body, size_t size)
+static bool tcp_frame(struct cable *cable, uint32_t type, const char *body, size_t size)
 {
-    struct stream *stream = stream_of(wire);
+    struct stream *stream = stream_of(cable);
     size_t ranges = size / sizeof(struct range);
     bool is_request = ranges > 0 && ranges <= RANGES_MAX && size % sizeof(struct range) == 0;
     bool is_answer = size > 0 && size <= MIN(RANGES_MAX, stream->asked - stream->answered);
@@ -220,16 +220,16 @@ static bool tcp_frame(struct wire *wire, uint32_t type, const char *body, size_t
 
 /* Streams */
 
-static void stream_new(struct channel *channel, struct wire *wire)
+static void stream_new(struct channel *channel, struct cable *cable)
 {
     struct stream *stream = g_new0(struct stream, 1);
-    struct rail *rail = &channel->rails[wire->stream];
+    struct rail *rail = &channel->rails[cable->stream];
 
-    stream->wire = wire;
-    ((struct tcp *)channel->state)->streams[wire->stream] = stream;
-    wire->carrier = &tcp_carrier;
-    wire->channel = channel;
-    wire->activity = &rail->activity;
+    stream->cable = cable;
+    ((struct tcp *)channel->state)->streams[cable->stream] = stream;
+    cable->carrier = &tcp_carrier;
+    cable->channel = channel;
+    cable->activity = &rail->activity;
     rail->depth = DEPTH;
     rail->slice_bytes_max = SLICE_BYTES_MAX;
 }
@@ -241,8 +241,8 @@ static void tcp_reset(struct channel *channel, unsigned rail)
 
     if (!stream)
         return;
-    wire_break(stream->wire, GPT_UNREACHABLE, "the connection stalled, and was given up");
-    stream->wire->carrier = NULL;
+    cable_break(stream->cable, GPT_UNREACHABLE, "the connection stalled, and was given up");
+    stream->cable->carrier = NULL;
 }
 
 static void dial_ended(struct channel *channel, unsigned rail)
@@ -254,38 +254,38 @@ static void dial_ended(struct channel *channel, unsigned rail)
     tcp->dialling &= ~(1U << rail);
 }
 
-static bool tcp_join(struct channel *channel, struct wire *wire)
+static bool tcp_join(struct channel *channel, struct cable *cable)
 {
-    const struct stream *stream = ((struct tcp *)channel->state)->streams[wire->stream];
+    const struct stream *stream = ((struct tcp *)channel->state)->streams[cable->stream];
 
-    if (stream && stream->wire != wire)
+    if (stream && stream->cable != cable)
         return false;
     if (!stream)
-        stream_new(channel, wire);
-    rail_up(channel, wire->stream);
-    dial_ended(channel, wire->stream);
+        stream_new(channel, cable);
+    rail_up(channel, cable->stream);
+    dial_ended(channel, cable->stream);
     return true;
 }
 
-static void tcp_broken(struct wire *wire)
+static void tcp_broken(struct cable *cable)
 {
-    struct channel *channel = wire->channel;
+    struct channel *channel = cable->channel;
 
-    rail_down(channel, wire->stream, wire->why);
-    dial_ended(channel, wire->stream);
-    tcp_reset(channel, wire->stream);
+    rail_down(channel, cable->stream, cable->why);
+    dial_ended(channel, cable->stream);
+    tcp_reset(channel, cable->stream);
 }
 
 static void tcp_revive(struct channel *channel, unsigned rail)
 {
-    struct wire *wire;
+    struct cable *cable;
 
     /* The control connection comes back by itself, and a dial has a deadline of its own. */
     if (rail == 0 || ((struct tcp *)channel->state)->streams[rail])
         return;
-    wire = contact_dial_stream(channel->peer, rail);
-    if (wire) {
-        stream_new(channel, wire);
+    cable = contact_dial_stream(channel->peer, rail);
+    if (cable) {
+        stream_new(channel, cable);
     } else {
         rail_down(channel, rail, g_strerror(errno));
         dial_ended(channel, rail);
@@ -295,7 +295,7 @@ static void tcp_revive(struct channel *channel, unsigned rail)
 /* Networks limit and spread traffic by the flow, but loopback has nothing to gain from more. */
 static unsigned streams_to_dial(const struct channel *channel)
 {
-    if (!channel->leads || channel->peer->wire->adopted)
+    if (!channel->leads || channel->peer->cable->adopted)
         return 1;
     if (channel->transport->settings->streams > 0)
         return channel->transport->settings->streams;
@@ -308,7 +308,7 @@ static void tcp_connect(struct channel *channel)
     unsigned count = streams_to_dial(channel);
 
     tcp->dialling = (1U << count) - 1;
-    tcp_join(channel, channel->peer->wire);
+    tcp_join(channel, channel->peer->cable);
     for (unsigned rail = 1; rail < count; rail++)
         tcp_revive(channel, rail);
 }

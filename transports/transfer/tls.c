@@ -21,7 +21,7 @@ struct tls_context {
 };
 
 struct tls {
-    struct wire *wire;
+    struct cable *cable;
     SSL *ssl;
     GByteArray *sealed;
     size_t sent;
@@ -45,7 +45,7 @@ static size_t read_ahead(struct tls *tls, char *data, size_t size)
             tls->ahead = g_malloc(READ_AHEAD_BYTES);
         tls->ahead_start = 0;
         tls->ahead_end =
-            wire_socket_read(tls->wire, &(struct iovec){ tls->ahead, READ_AHEAD_BYTES }, 1);
+            cable_socket_read(tls->cable, &(struct iovec){ tls->ahead, READ_AHEAD_BYTES }, 1);
     }
     size = MIN(size, tls->ahead_end - tls->ahead_start);
     memcpy(data, tls->ahead + tls->ahead_start, size);
@@ -57,9 +57,9 @@ static int bio_read(BIO *bio, char *data, size_t size, size_t *got)
 {
     struct tls *tls = BIO_get_data(bio);
 
-    *got = tls->wire->state == WIRE_OPEN
+    *got = tls->cable->state == CABLE_OPEN
                ? read_ahead(tls, data, size)
-               : wire_socket_read(tls->wire, &(struct iovec){ data, size }, 1);
+               : cable_socket_read(tls->cable, &(struct iovec){ data, size }, 1);
     BIO_clear_retry_flags(bio);
     if (*got == 0)
         BIO_set_retry_read(bio);
@@ -87,25 +87,25 @@ static SSL_SESSION *session_from_key(SSL *ssl, const uint8_t *key)
 static int offer_key(SSL *ssl, const EVP_MD *digest, const unsigned char **identity, size_t *size,
                      SSL_SESSION **session)
 {
-    const struct wire *wire = SSL_get_app_data(ssl);
+    const struct cable *cable = SSL_get_app_data(ssl);
 
-    *identity = (const unsigned char *)wire->engine->settings.name;
-    *size = strlen(wire->engine->settings.name);
-    *session = session_from_key(ssl, wire->peer->key);
+    *identity = (const unsigned char *)cable->engine->settings.name;
+    *size = strlen(cable->engine->settings.name);
+    *session = session_from_key(ssl, cable->peer->key);
     return *session != NULL;
 }
 
 static int find_key(SSL *ssl, const unsigned char *identity, size_t size, SSL_SESSION **session)
 {
-    struct wire *wire = SSL_get_app_data(ssl);
+    struct cable *cable = SSL_get_app_data(ssl);
     g_autofree char *name = g_strndup((const char *)identity, size);
-    struct gpt_peer *peer = peer_named(wire->engine, name);
+    struct gpt_peer *peer = peer_named(cable->engine, name);
 
     /* Of several identities, only one may be a candidate, or the wrong one could be believed. */
     *session = NULL;
-    if (!peer || peer->removed || (wire->peer && wire->peer != peer))
+    if (!peer || peer->removed || (cable->peer && cable->peer != peer))
         return 1;
-    wire->peer = peer;
+    cable->peer = peer;
     *session = session_from_key(ssl, peer->key);
     return *session != NULL;
 }
@@ -123,7 +123,7 @@ struct tls_context *tls_context_new(struct error *err)
     struct tls_context *context = g_new0(struct tls_context, 1);
 
     context->ssl = SSL_CTX_new(TLS_method());
-    context->method = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "gpuprov wire");
+    context->method = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "gpuprov cable");
     if (!context->ssl || !context->method ||
         !SSL_CTX_set_min_proto_version(context->ssl, TLS1_3_VERSION) ||
         !SSL_CTX_set_ciphersuites(context->ssl, "TLS_AES_128_GCM_SHA256")) {
@@ -151,12 +151,12 @@ void tls_context_free(struct tls_context *context)
     g_free(context);
 }
 
-struct tls *tls_new(struct tls_context *context, struct wire *wire)
+struct tls *tls_new(struct tls_context *context, struct cable *cable)
 {
     struct tls *tls = g_new0(struct tls, 1);
     BIO *bio = BIO_new(context->method);
 
-    tls->wire = wire;
+    tls->cable = cable;
     tls->sealed = g_byte_array_new();
     tls->ssl = SSL_new(context->ssl);
     if (!bio || !tls->ssl)
@@ -164,8 +164,8 @@ struct tls *tls_new(struct tls_context *context, struct wire *wire)
     BIO_set_data(bio, tls);
     BIO_set_init(bio, 1);
     SSL_set_bio(tls->ssl, bio, bio);
-    SSL_set_app_data(tls->ssl, wire);
-    (wire->dials ? SSL_set_connect_state : SSL_set_accept_state)(tls->ssl);
+    SSL_set_app_data(tls->ssl, cable);
+    (cable->dials ? SSL_set_connect_state : SSL_set_accept_state)(tls->ssl);
     return tls;
 }
 
@@ -186,12 +186,12 @@ bool tls_handshake(struct tls *tls)
     tls_drain(tls);
     /* A server with a certificate completes a handshake too, but without using the key. */
     if (result == 1 && SSL_session_reused(tls->ssl))
-        return tls->wire->state != WIRE_BROKEN;
+        return tls->cable->state != CABLE_BROKEN;
     if (result == 1 || SSL_get_error(tls->ssl, result) != SSL_ERROR_WANT_READ)
-        wire_break(tls->wire, GPT_DENIED,
-                   "authentication failed (%s): each end must know the other's name, and both "
-                   "must have the same key",
-                   result == 1 ? "the key was not used" : last_reason());
+        cable_break(tls->cable, GPT_DENIED,
+                    "authentication failed (%s): each end must know the other's name, and both "
+                    "must have the same key",
+                    result == 1 ? "the key was not used" : last_reason());
     return false;
 }
 
@@ -204,12 +204,12 @@ size_t tls_read(struct tls *tls, const struct iovec *parts, size_t count)
         if (!SSL_read_ex(tls->ssl, (char *)parts->iov_base + filled, parts->iov_len - filled,
                          &got)) {
             if (SSL_get_error(tls->ssl, 0) != SSL_ERROR_WANT_READ)
-                wire_break(tls->wire, GPT_UNREACHABLE, "TLS: %s", last_reason());
+                cable_break(tls->cable, GPT_UNREACHABLE, "TLS: %s", last_reason());
             break;
         }
         total += got;
         filled += got;
-        if (tls->wire->state != WIRE_OPEN)
+        if (tls->cable->state != CABLE_OPEN)
             break;
         if (filled == parts->iov_len) {
             filled = 0;
@@ -217,7 +217,7 @@ size_t tls_read(struct tls *tls, const struct iovec *parts, size_t count)
             count--;
         }
     }
-    return tls->wire->state == WIRE_BROKEN ? 0 : total;
+    return tls->cable->state == CABLE_BROKEN ? 0 : total;
 }
 
 static void seal_record(struct tls *tls, const char *data, size_t size)
@@ -225,7 +225,7 @@ static void seal_record(struct tls *tls, const char *data, size_t size)
     size_t written;
 
     if (size > 0 && !SSL_write_ex(tls->ssl, data, size, &written))
-        wire_break(tls->wire, GPT_UNREACHABLE, "TLS: %s", last_reason());
+        cable_break(tls->cable, GPT_UNREACHABLE, "TLS: %s", last_reason());
 }
 
 size_t tls_seal(struct tls *tls, const struct iovec *parts, size_t count)
@@ -244,19 +244,19 @@ size_t tls_seal(struct tls *tls, const struct iovec *parts, size_t count)
             packed = (packed + size) % RECORD_BYTES;
             if (packed == 0)
                 seal_record(tls, size < RECORD_BYTES ? record : data, RECORD_BYTES);
-            if (tls->wire->state == WIRE_BROKEN)
+            if (tls->cable->state == CABLE_BROKEN)
                 return 0;
         }
     }
     seal_record(tls, record, packed);
-    return tls->wire->state == WIRE_BROKEN ? 0 : total;
+    return tls->cable->state == CABLE_BROKEN ? 0 : total;
 }
 
 bool tls_drain(struct tls *tls)
 {
     if (tls->sent < tls->sealed->len)
-        tls->sent += wire_socket_write(
-            tls->wire,
+        tls->sent += cable_socket_write(
+            tls->cable,
             &(struct iovec){ tls->sealed->data + tls->sent, tls->sealed->len - tls->sent }, 1);
     if (tls->sent < tls->sealed->len)
         return false;

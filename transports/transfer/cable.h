@@ -1,12 +1,12 @@
 /*
- * wire.h - one connection between two engines: a TLS 1.3 handshake on a shared key, then frames.
+ * cable.h - one connection between two engines: a TLS 1.3 handshake on a shared key, then frames.
  *
  * A frame is a type, a body, and for some types a payload that the body describes. Payloads are
  * gathered from and scattered to their own memory. Numbers are little-endian.
  *
  * 1. No frame is sent or believed before the handshake has proved that both ends have the key.
- * 2. Nothing blocks. What is queued leaves in wire_flush().
- * 3. A broken wire touches no memory of anybody else's, and stays allocated until wire_free().
+ * 2. Nothing blocks. What is queued leaves in cable_flush().
+ * 3. A broken cable touches no memory of anybody else's, and stays allocated until cable_free().
  */
 #pragma once
 
@@ -29,7 +29,7 @@ enum frame_type {
     FRAME_FENCE,
     FRAME_FENCED,
     FRAME_PROBE,
-    /* The rest belong to the wire's carrier. */
+    /* The rest belong to the cable's carrier. */
     FRAME_WRITE,
     FRAME_READ,
     FRAME_DATA,
@@ -42,7 +42,7 @@ struct frame_header {
 };
 
 /* A run of payload. With no memory it is copied through the buffer's own means, as for a file; with
- * neither it is thrown away. The wire holds the buffer for as long as it needs it. */
+ * neither it is thrown away. The cable holds the buffer for as long as it needs it. */
 struct span {
     char *memory;
     struct buffer *buffer;
@@ -59,36 +59,36 @@ struct frame {
     struct span spans[]; /* the first is the header and the body */
 };
 
-struct wire;
+struct cable;
 
-/* The transport that moves its data on wires. */
+/* The transport that moves its data on cables. */
 struct carrier {
     /* False if the frame is malformed. */
-    bool (*frame)(struct wire *wire, uint32_t type, const char *body, size_t size);
-    /* The payload that it asked for with wire_expect() has arrived. */
-    void (*payload)(struct wire *wire);
+    bool (*frame)(struct cable *cable, uint32_t type, const char *body, size_t size);
+    /* The payload that it asked for with cable_expect() has arrived. */
+    void (*payload)(struct cable *cable);
     /* A further connection of the channel. False turns it away. */
-    bool (*join)(struct channel *channel, struct wire *wire);
-    void (*broken)(struct wire *wire);
+    bool (*join)(struct channel *channel, struct cable *cable);
+    void (*broken)(struct cable *cable);
 };
 
-enum wire_state {
-    WIRE_CONNECTING,
-    WIRE_HANDSHAKE,
-    WIRE_GREETING, /* authenticated; the hellos are under way */
-    WIRE_OPEN,
-    WIRE_BROKEN,
+enum cable_state {
+    CABLE_CONNECTING,
+    CABLE_HANDSHAKE,
+    CABLE_GREETING, /* authenticated; the hellos are under way */
+    CABLE_OPEN,
+    CABLE_BROKEN,
 };
 
-struct wire {
+struct cable {
     struct gpt_engine *engine;
-    struct gpt_peer *peer; /* on an accepted wire, only claimed until WIRE_GREETING */
-    enum wire_state state;
+    struct gpt_peer *peer; /* on an accepted cable, only claimed until CABLE_GREETING */
+    enum cable_state state;
     int fd;
     bool dials;
     bool adopted;
     unsigned stream;     /* 0 is the control connection */
-    int64_t deadline_us; /* for reaching WIRE_OPEN */
+    int64_t deadline_us; /* for reaching CABLE_OPEN */
     int status;          /* once broken, with `why` */
     char why[256];
 
@@ -115,28 +115,28 @@ struct wire {
     size_t in_bounced;
 };
 
-/* Takes the socket, which may still be connecting. The engine's list of wires owns the result. */
-struct wire *wire_new(struct gpt_engine *engine, int fd, struct gpt_peer *peer, bool dials);
-void wire_free(struct wire *wire);
+/* Takes the socket, which may still be connecting. The engine's list of cables owns the result. */
+struct cable *cable_new(struct gpt_engine *engine, int fd, struct gpt_peer *peer, bool dials);
+void cable_free(struct cable *cable);
 /* The first reason is kept. */
-void wire_break(struct wire *wire, int status, const char *format, ...) G_GNUC_PRINTF(3, 4);
+void cable_break(struct cable *cable, int status, const char *format, ...) G_GNUC_PRINTF(3, 4);
 /* Ends the greeting: what has been queued goes encrypted, and the rest as it says. */
-void wire_open(struct wire *wire, bool encrypted);
+void cable_open(struct cable *cable, bool encrypted);
 
 /* With room for the body and for so many spans. */
 struct frame *frame_new(enum frame_type type, size_t body_bytes, size_t spans);
 void frame_add(struct frame *frame, struct span span);
 /* Takes the frame. */
-void wire_queue(struct wire *wire, struct frame *frame);
-void wire_send(struct wire *wire, enum frame_type type, const void *body, size_t size);
-void wire_flush(struct wire *wire);
-/* From the carrier's frame(): the payload goes to these spans, which the wire uses up. */
-void wire_expect(struct wire *wire, struct span *spans, size_t count);
+void cable_queue(struct cable *cable, struct frame *frame);
+void cable_send(struct cable *cable, enum frame_type type, const void *body, size_t size);
+void cable_flush(struct cable *cable);
+/* From the carrier's frame(): the payload goes to these spans, which the cable uses up. */
+void cable_expect(struct cable *cable, struct span *spans, size_t count);
 
-bool wire_holds(const struct wire *wire, const struct buffer *buffer);
+bool cable_holds(const struct cable *cable, const struct buffer *buffer);
 /* Whether the other host has yet to acknowledge something that was queued. */
-bool wire_has_unsent(const struct wire *wire);
+bool cable_has_unsent(const struct cable *cable);
 
 /* For tls.c. Each returns the bytes moved, which is 0 when it must wait or has broken. */
-size_t wire_socket_read(struct wire *wire, struct iovec *parts, size_t count);
-size_t wire_socket_write(struct wire *wire, struct iovec *parts, size_t count);
+size_t cable_socket_read(struct cable *cable, struct iovec *parts, size_t count);
+size_t cable_socket_write(struct cable *cable, struct iovec *parts, size_t count);

@@ -1,0 +1,473 @@
+#include "transports/transfer/cable.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/sockios.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "transports/transfer/runtime.h"
+#include "transports/transfer/tls.h"
+
+/* Read with a header, in the hope of further frames. Payload that comes with it is copied. */
+#define READ_AHEAD_BYTES 8192
+#define BOUNCE_BYTES ((size_t)256 << 10)
+/* What one cable may read before the others have their turn. */
+#define INTAKE_BYTES MIB(2)
+/* Far more than a peer that keeps to its windows and credit can cause. */
+#define QUEUED_BYTES_MAX ((size_t)64 << 20)
+
+/* Spans */
+
+static void span_hold(const struct span *span)
+{
+    if (span->buffer)
+        buffer_hold(span->buffer);
+}
+
+static void spans_release(const struct span *spans, size_t done, size_t count)
+{
+    for (size_t i = done; i < count; i++) {
+        if (spans[i].buffer)
+            buffer_release(spans[i].buffer);
+    }
+}
+
+/* Uses up to `bytes` of the spans from *done on, and returns how many bytes are left over. */
+static size_t spans_consume(struct span *spans, size_t *done, size_t count, size_t bytes)
+{
+    size_t first = *done;
+
+    for (; *done < count && bytes >= spans[*done].length; ++*done)
+        bytes -= spans[*done].length;
+    spans_release(spans, first, *done);
+    if (*done == count)
+        return bytes;
+    if (spans[*done].memory)
+        spans[*done].memory += bytes;
+    spans[*done].offset += bytes;
+    spans[*done].length -= bytes;
+    return 0;
+}
+
+static bool spans_hold(const struct span *spans, size_t done, size_t count,
+                       const struct buffer *buffer)
+{
+    while (done < count && spans[done].buffer != buffer)
+        done++;
+    return done < count;
+}
+
+static char *bounce_get(char **bounce)
+{
+    if (!*bounce)
+        *bounce = g_malloc(BOUNCE_BYTES);
+    return *bounce;
+}
+
+/* The socket */
+
+static size_t parts_bytes(const struct iovec *parts, size_t count)
+{
+    size_t bytes = 0;
+
+    for (size_t i = 0; i < count; i++)
+        bytes += parts[i].iov_len;
+    return bytes;
+}
+
+size_t cable_socket_read(struct cable *cable, struct iovec *parts, size_t count)
+{
+    struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
+    ssize_t got;
+
+    if (cable->intake <= 0 || cable->state == CABLE_BROKEN)
+        return 0;
+    got = recvmsg(cable->fd, &message, MSG_DONTWAIT);
+    if (got == 0)
+        cable_break(cable, GPT_UNREACHABLE, "the peer closed the connection");
+    else if (got < 0 && errno != EAGAIN && errno != EINTR)
+        cable_break(cable, GPT_UNREACHABLE, "the connection was lost: %s", g_strerror(errno));
+    /* After a short read, another would only find the socket empty. */
+    cable->intake = got == (ssize_t)parts_bytes(parts, count) ? cable->intake - got : 0;
+    return MAX(got, 0);
+}
+
+size_t cable_socket_write(struct cable *cable, struct iovec *parts, size_t count)
+{
+    struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
+    ssize_t sent;
+
+    if (cable->blocked || cable->mute || cable->state == CABLE_BROKEN)
+        return 0;
+    sent = sendmsg(cable->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && (errno == EPIPE || errno == ECONNRESET))
+        cable->mute = true;
+    else if (sent < 0 && errno != EAGAIN && errno != EINTR)
+        cable_break(cable, GPT_UNREACHABLE, "cannot send: %s", g_strerror(errno));
+    else
+        cable->blocked = sent < (ssize_t)parts_bytes(parts, count);
+    return MAX(sent, 0);
+}
+
+/* Sending */
+
+struct frame *frame_new(enum frame_type type, size_t body_bytes, size_t spans)
+{
+    struct frame_header header = { type, body_bytes };
+    size_t front = sizeof(struct frame) + (spans + 1) * sizeof(struct span);
+    size_t bytes = front + sizeof header + body_bytes;
+    struct frame *frame = g_malloc(bytes);
+    char *head = (char *)frame + front;
+
+    *frame = (struct frame){ .body = head + sizeof header, .own_bytes = bytes, .count = 1 };
+    frame->spans[0] = (struct span){ .memory = head, .length = sizeof header + body_bytes };
+    memcpy(head, &header, sizeof header);
+    return frame;
+}
+
+void frame_add(struct frame *frame, struct span span)
+{
+    span_hold(&span);
+    frame->spans[frame->count++] = span;
+}
+
+static void frame_drop(struct cable *cable)
+{
+    struct frame *frame = cable->first;
+
+    spans_release(frame->spans, frame->done, frame->count);
+    cable->queued_bytes -= frame->own_bytes;
+    cable->first = frame->next;
+    g_free(frame);
+}
+
+void cable_queue(struct cable *cable, struct frame *frame)
+{
+    *(cable->first ? &cable->last->next : &cable->first) = frame;
+    cable->last = frame;
+    cable->queued_bytes += frame->own_bytes;
+    if (cable->state == CABLE_BROKEN)
+        frame_drop(cable);
+    else if (cable->queued_bytes > QUEUED_BYTES_MAX)
+        cable_break(cable, GPT_FAILED, "the peer does not read the answers that it asks for");
+}
+
+void cable_send(struct cable *cable, enum frame_type type, const void *body, size_t size)
+{
+    struct frame *frame = frame_new(type, size, 0);
+
+    if (size > 0)
+        memcpy(frame->body, body, size);
+    cable_queue(cable, frame);
+}
+
+/* The start of a span that has no memory. What the socket does not take is fetched again. */
+static struct iovec span_fetch(struct cable *cable, const struct span *span)
+{
+    struct iovec part = { bounce_get(&cable->out_bounce), MIN(span->length, BOUNCE_BYTES) };
+    struct error err;
+
+    if (!buffer_copy_out(span->buffer, span->offset, part.iov_base, part.iov_len, &err)) {
+        memset(part.iov_base, 0, part.iov_len);
+        *span->status = GPT_FAILED;
+    }
+    return part;
+}
+
+static size_t gather(struct cable *cable, struct iovec *parts)
+{
+    size_t count = 0;
+
+    for (const struct frame *frame = cable->first; frame; frame = frame->next) {
+        for (size_t i = frame->done; i < frame->count; i++) {
+            const struct span *span = &frame->spans[i];
+
+            parts[count++] = span->memory ? (struct iovec){ span->memory, span->length }
+                                          : span_fetch(cable, span);
+            if (count == IOV_MAX || !span->memory)
+                return count;
+        }
+    }
+    return count;
+}
+
+static void send_some(struct cable *cable)
+{
+    struct iovec parts[IOV_MAX];
+    size_t count = gather(cable, parts);
+    size_t bytes = cable->encrypted ? tls_seal(cable->tls, parts, count)
+                                    : cable_socket_write(cable, parts, count);
+
+    while (bytes > 0) {
+        struct frame *frame = cable->first;
+
+        if (frame->count > 1 && cable->activity)
+            ++*cable->activity;
+        bytes = spans_consume(frame->spans, &frame->done, frame->count, bytes);
+        if (frame->done == frame->count)
+            frame_drop(cable);
+    }
+}
+
+static void cable_ready(void *data, uint32_t events);
+
+void cable_flush(struct cable *cable)
+{
+    uint32_t events;
+
+    while (tls_drain(cable->tls) && cable->first && !cable->blocked && !cable->mute)
+        send_some(cable);
+    events = EPOLLIN | (cable->blocked ? EPOLLOUT : 0);
+    if (cable->state != CABLE_BROKEN && events != cable->watched)
+        engine_watch(cable->engine, cable->fd, events, cable_ready, cable);
+    cable->watched = events;
+}
+
+/* Receiving */
+
+void cable_expect(struct cable *cable, struct span *spans, size_t count)
+{
+    if (cable->state == CABLE_BROKEN)
+        return;
+    for (size_t i = 0; i < count; i++)
+        span_hold(&spans[i]);
+    cable->expected = spans;
+    cable->expected_count = count;
+    cable->expected_done = 0;
+    if (count == 0)
+        cable->carrier->payload(cable);
+}
+
+static bool wants_payload(const struct cable *cable)
+{
+    return cable->expected_done < cable->expected_count;
+}
+
+/* Where payload goes next. *whole says whether that is all that is left of it. */
+static size_t scatter(struct cable *cable, struct iovec *parts, size_t count_max, bool *whole)
+{
+    const struct span *spans = cable->expected + cable->expected_done;
+    size_t left = cable->expected_count - cable->expected_done, count = 0;
+
+    for (; count < MIN(left, count_max) && spans[count].memory; count++)
+        parts[count] = (struct iovec){ spans[count].memory, spans[count].length };
+    *whole = count == left;
+    if (count > 0 || left == 0)
+        return count;
+    parts[0] = (struct iovec){ bounce_get(&cable->in_bounce) + cable->in_bounced,
+                               MIN(spans->length, BOUNCE_BYTES) - cable->in_bounced };
+    return 1;
+}
+
+/* Takes note of bytes that were put where scatter() said, and returns how many went beyond. */
+static size_t payload_landed(struct cable *cable, size_t bytes)
+{
+    const struct span *span = &cable->expected[cable->expected_done];
+    struct error err;
+
+    if (cable->activity)
+        ++*cable->activity;
+    if (!span->memory) {
+        cable->in_bounced += bytes;
+        if (cable->in_bounced < MIN(span->length, BOUNCE_BYTES))
+            return 0;
+        bytes = cable->in_bounced;
+        cable->in_bounced = 0;
+        if (span->buffer &&
+            !buffer_copy_in(span->buffer, span->offset, cable->in_bounce, bytes, &err))
+            *span->status = GPT_FAILED;
+    }
+    bytes = spans_consume(cable->expected, &cable->expected_done, cable->expected_count, bytes);
+    if (!wants_payload(cable))
+        cable->carrier->payload(cable);
+    return bytes;
+}
+
+static void take_buffered_payload(struct cable *cable)
+{
+    struct iovec part;
+    bool whole;
+    size_t bytes;
+
+    scatter(cable, &part, 1, &whole);
+    bytes = MIN(part.iov_len, cable->in_end - cable->in_start);
+    memcpy(part.iov_base, cable->in + cable->in_start, bytes);
+    cable->in_start += bytes;
+    payload_landed(cable, bytes);
+}
+
+/* Acts on all that is buffered. Returns how long the unfinished frame is known to be. */
+static size_t take_buffered(struct cable *cable)
+{
+    struct frame_header header;
+
+    while (cable->state != CABLE_BROKEN && cable->in_start < cable->in_end) {
+        const char *start = cable->in + cable->in_start;
+        size_t have = cable->in_end - cable->in_start;
+
+        if (wants_payload(cable)) {
+            take_buffered_payload(cable);
+            continue;
+        }
+        if (have < sizeof header)
+            break;
+        memcpy(&header, start, sizeof header);
+        if (header.body_bytes <= FRAME_BODY_BYTES_MAX && have < sizeof header + header.body_bytes)
+            return sizeof header + header.body_bytes;
+        cable->in_start += sizeof header + header.body_bytes;
+        if (header.body_bytes > FRAME_BODY_BYTES_MAX ||
+            !contact_frame(cable, header.type, start + sizeof header, header.body_bytes))
+            cable_break(cable, GPT_FAILED, "the peer sent a malformed frame (type %u, %u bytes)",
+                        header.type, header.body_bytes);
+    }
+    return 0;
+}
+
+static struct iovec make_room(struct cable *cable, size_t frame_bytes)
+{
+    size_t wanted = frame_bytes + READ_AHEAD_BYTES;
+
+    if (cable->in_capacity < wanted) {
+        cable->in = g_realloc(cable->in, wanted);
+        cable->in_capacity = wanted;
+    }
+    cable->in_end -= cable->in_start;
+    if (cable->in_start > 0)
+        memmove(cable->in, cable->in + cable->in_start, cable->in_end);
+    cable->in_start = 0;
+    return (struct iovec){ cable->in + cable->in_end, wanted - cable->in_end };
+}
+
+static bool receive_some(struct cable *cable)
+{
+    struct iovec parts[IOV_MAX];
+    size_t frame_bytes = take_buffered(cable), count = 0, bytes;
+    bool whole = true;
+
+    if (cable->state == CABLE_BROKEN)
+        return false;
+    if (wants_payload(cable))
+        count = scatter(cable, parts, IOV_MAX - 1, &whole);
+    if (whole)
+        parts[count++] = make_room(cable, frame_bytes);
+    bytes = cable->encrypted ? tls_read(cable->tls, parts, count)
+                             : cable_socket_read(cable, parts, count);
+    if (bytes == 0)
+        return false;
+    cable->in_end += wants_payload(cable) ? payload_landed(cable, bytes) : bytes;
+    return true;
+}
+
+/* Life */
+
+static void finish_connecting(struct cable *cable)
+{
+    int failure = 0;
+
+    getsockopt(cable->fd, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){ sizeof failure });
+    if (failure)
+        cable_break(cable, GPT_UNREACHABLE, "cannot connect: %s", g_strerror(failure));
+    else
+        cable->state = CABLE_HANDSHAKE;
+}
+
+static void cable_ready(void *data, uint32_t events)
+{
+    struct cable *cable = data;
+
+    cable->intake = events == EPOLLOUT ? 0 : INTAKE_BYTES;
+    if (events & (EPOLLOUT | EPOLLERR | EPOLLHUP))
+        cable->blocked = false;
+    if (cable->state == CABLE_CONNECTING && !cable->blocked)
+        finish_connecting(cable);
+    if (cable->state == CABLE_HANDSHAKE && tls_handshake(cable->tls)) {
+        cable->state = CABLE_GREETING;
+        contact_authenticated(cable);
+    }
+    if (cable->state == CABLE_GREETING || cable->state == CABLE_OPEN) {
+        while (receive_some(cable))
+            continue;
+    }
+    cable_flush(cable);
+}
+
+struct cable *cable_new(struct gpt_engine *engine, int fd, struct gpt_peer *peer, bool dials)
+{
+    struct cable *cable = g_new0(struct cable, 1);
+
+    cable->engine = engine;
+    cable->peer = peer;
+    cable->fd = fd;
+    cable->dials = dials;
+    cable->encrypted = true;
+    cable->blocked = true; /* until it is seen to be writable, which is when it has connected */
+    cable->deadline_us = g_get_monotonic_time() + engine->timeout_us;
+    cable->tls = tls_new(engine->tls, cable);
+    g_ptr_array_add(engine->cables, cable);
+    cable_flush(cable);
+    return cable;
+}
+
+void cable_open(struct cable *cable, bool encrypted)
+{
+    while (cable->first)
+        send_some(cable);
+    if (cable->state == CABLE_BROKEN)
+        return;
+    cable->state = CABLE_OPEN;
+    cable->encrypted = encrypted;
+}
+
+void cable_break(struct cable *cable, int status, const char *format, ...)
+{
+    va_list arguments;
+
+    if (cable->state == CABLE_BROKEN)
+        return;
+    va_start(arguments, format);
+    g_vsnprintf(cable->why, sizeof cable->why, format, arguments);
+    va_end(arguments);
+    cable->status = status;
+    cable->state = CABLE_BROKEN;
+    engine_unwatch(cable->engine, cable->fd);
+    close(cable->fd);
+    while (cable->first)
+        frame_drop(cable);
+    spans_release(cable->expected, cable->expected_done, cable->expected_count);
+    cable->expected_done = cable->expected_count = 0;
+    engine_due(cable->engine, 0);
+}
+
+void cable_free(struct cable *cable)
+{
+    cable_break(cable, GPT_CANCELLED, "closed");
+    tls_free(cable->tls);
+    g_free(cable->in);
+    g_free(cable->in_bounce);
+    g_free(cable->out_bounce);
+    g_free(cable);
+}
+
+bool cable_holds(const struct cable *cable, const struct buffer *buffer)
+{
+    for (const struct frame *frame = cable->first; frame; frame = frame->next) {
+        if (spans_hold(frame->spans, frame->done, frame->count, buffer))
+            return true;
+    }
+    return spans_hold(cable->expected, cable->expected_done, cable->expected_count, buffer);
+}
+
+bool cable_has_unsent(const struct cable *cable)
+{
+    int unacknowledged = 0;
+
+    if (cable->state != CABLE_OPEN || cable->mute)
+        return false;
+    /* What a Unix socket has taken is with the reader already. */
+    if (!cable->adopted)
+        ioctl(cable->fd, SIOCOUTQ, &unacknowledged);
+    return cable->first || cable->blocked || unacknowledged > 0;
+}
