@@ -81,6 +81,23 @@ static bool session_pick_project(struct session *session, const char *asked, str
     return error_set(err, ERR_INVALID, "say which project with -p or -f; the journal has %s", list);
 }
 
+/* A slip of the shift key would otherwise make a second copy of every cluster. */
+static bool session_check_spelling(const struct session *session, struct error *err)
+{
+    g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
+
+    if (!session->journal->ops->projects(session->journal, false, names, err))
+        return false;
+    EACH(const char, name, names)
+        if (g_ascii_strcasecmp(name, session->project) == 0 && !str_equal(name, session->project))
+            return error_set(
+                err, ERR_INVALID,
+                "project %s differs only in letter case from the journal's project %s; "
+                "spell it that way, or choose another name",
+                session->project, name);
+    return true;
+}
+
 static char *home_find(void)
 {
     const char *home = g_getenv("GPUPROV_HOME");
@@ -101,8 +118,10 @@ static bool session_open(struct session *session, const struct arguments *argume
                          session->home);
     session->journal =
         session->options.registry->journal->open(session->home, to_write && session->project, err);
-    return session->journal &&
-           (session->project || session_pick_project(session, arguments->project, err));
+    if (!session->journal)
+        return false;
+    return session->project ? session_check_spelling(session, err)
+                            : session_pick_project(session, arguments->project, err);
 }
 
 struct session *session_new(const struct registry *registry, const struct arguments *arguments,

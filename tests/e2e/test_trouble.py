@@ -77,6 +77,12 @@ class Files(UserTest):
             self.user.run("apply", "--yes", status=1)
         self.assertEqual(self.ids(), before)
 
+    def test_a_project_in_another_letter_case_is_not_duplicated(self):
+        self.user.write(LOCAL % 1)
+        self.user.run("apply")
+        self.user.write((LOCAL % 1).replace("demo", "Demo"), "other.yaml")
+        self.assertIn("letter case", self.user.run("apply", "-f", "other.yaml", status=1).stderr)
+
     def test_resaved_copies_give_the_same_plan(self):
         text = (ROOT / "examples/quickstart.yaml").read_text()
         expected = self.user.json("plan", "-f", "-", input=text)
