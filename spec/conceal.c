@@ -25,7 +25,7 @@ static guint pattern_end(enum pattern which, const char *text, gssize length)
     static const char *const patterns[PATTERN_COUNT] = {
         [PATTERN_CREDENTIAL] = CREDENTIAL,
         [PATTERN_GUARD] = "^(" GUARD ")$",
-        [PATTERN_SECRET_FOLLOWS] = "(\\b(" GUARD ")|(" CREDENTIAL ")[\\w-]{0,40})[\"']? ?[:=] ?"
+        [PATTERN_SECRET_FOLLOWS] = "(\\b(" GUARD ")|(" CREDENTIAL ")[\\w-]{0,40}+)[\"']? ?[:=] ?"
                                    "|://(?=[^/\\s]{1,256}@)",
     };
     static GRegex *compiled[PATTERN_COUNT];
@@ -52,8 +52,12 @@ bool key_guards_secrets(const char *key)
 /* Where a secret may begin in a span, as after TOKEN=, or else the span's end. */
 static guint secret_start(const struct source *source, guint from, guint to)
 {
-    guint end = pattern_end(PATTERN_SECRET_FOLLOWS, source->text->str + from, to - from);
+    const char *text = source->text->str + from;
+    guint end = 0;
 
+    /* A million plain values are passed over far faster than the pattern could. */
+    if (memchr(text, ':', to - from) || memchr(text, '=', to - from))
+        end = pattern_end(PATTERN_SECRET_FOLLOWS, text, to - from);
     return end ? from + end : to;
 }
 
@@ -97,11 +101,35 @@ void conceal_value(struct value *value)
     conceal(value, false);
 }
 
+/* By indentation alone, since a quote left open above makes the parser's view of it worthless. */
+static bool line_is_guarded(const struct source *source, guint line)
+{
+    const char *text = source->text->str;
+    size_t depth = strspn(text + line, " ");
+
+    while (line > 0 && depth > 0) {
+        guint end = line - 1;
+        size_t indent;
+
+        line = source_line_start(source, end);
+        indent = strspn(text + line, " ");
+        if (indent >= depth || line + indent == end || text[line + indent] == '#')
+            continue;
+        if (pattern_end(PATTERN_SECRET_FOLLOWS, text + line, end - line))
+            return true;
+        depth = indent;
+    }
+    return false;
+}
+
 void conceal_unparsed(struct source *source, guint from, guint to, bool guarded)
 {
     const char *text = source->text->str;
+    guint last = source_line_start(source, to);
 
-    if (!guarded)
+    if (line_is_guarded(source, last))
+        from = guarded ? MIN(from, last) : last;
+    else if (!guarded)
         from = MAX(from, secret_start(source, source_line_start(source, from), to));
     while (from < to) {
         guint end = source_line_end(source, from);

@@ -217,6 +217,17 @@ static bool build_scalar(struct builder *builder, GPtrArray *parent, guint depth
 
 static bool build_value(struct builder *builder, GPtrArray *parent, guint depth, bool key);
 
+/* Parsing failed in the last pair of a map. What the anchors under x- are for is not known yet. */
+static void builder_guard(struct builder *builder, const struct value *map, const char *key,
+                          guint depth)
+{
+    if (!key || !(key_guards_secrets(key) || (depth == 1 && g_str_has_prefix(key, "x-"))))
+        return;
+    builder->guarded = true;
+    if (map->items->len % 2 == 0)
+        ((struct value *)map->items->pdata[map->items->len - 1])->secret = true;
+}
+
 static bool build_pair(struct builder *builder, struct value *map, guint depth)
 {
     const struct value *key;
@@ -226,9 +237,7 @@ static bool build_pair(struct builder *builder, struct value *map, guint depth)
         return false;
     key = map->items->pdata[map->items->len - 1];
     if (!builder_next(builder) || !build_value(builder, map->items, depth, false)) {
-        /* Anchors live under x-, and what they are for is not known yet. */
-        builder->guarded |= key->text && (key_guards_secrets(key->text) ||
-                                          (depth == 1 && g_str_has_prefix(key->text, "x-")));
+        builder_guard(builder, map, key->text, depth);
         return false;
     }
     value = map->items->pdata[map->items->len - 1];

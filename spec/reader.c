@@ -154,8 +154,8 @@ const char *reader_unknown_key(struct reader *reader, const struct pair *pair,
     const char *nearest = spec_nearest(key->text, words);
     g_autofree char *known = NULL;
 
-    /* A misspelt `env` holds secrets all the same. */
-    pair->value->secret |= pair->value->kind == VALUE_MAP;
+    /* It may be a misspelt `env`, or a VARIABLE that slipped out of one. */
+    pair->value->secret |= pair->value->kind == VALUE_MAP || !strpbrk(key->text, G_CSET_a_2_z);
     if (reader->account && key_names_credential(key->text)) {
         reader_problem(reader, key,
                        "a spec holds no credentials; they come from the vendor's usual variables "
