@@ -33,7 +33,8 @@ static guint pattern_end(enum pattern which, const char *text, gssize length)
     int end = 0;
 
     if (!compiled[which])
-        compiled[which] = g_regex_new(patterns[which], G_REGEX_RAW | G_REGEX_CASELESS, 0, NULL);
+        compiled[which] = g_regex_new(patterns[which],
+                                      G_REGEX_RAW | G_REGEX_CASELESS | G_REGEX_OPTIMIZE, 0, NULL);
     if (g_regex_match_full(compiled[which], text, length, 0, 0, &match, NULL))
         g_match_info_fetch_pos(match, 0, NULL, &end);
     return end;

@@ -281,7 +281,8 @@ static void requests_read_map(struct reader *reader, const struct field *field,
         if (pair->value->kind != VALUE_NULL) {
             if (!reader_expect(reader, pair->value, VALUE_TEXT, "a count"))
                 continue;
-            joined.text = text = g_strconcat(pair->key->text, ":", pair->value->text, NULL);
+            text = g_strconcat(pair->key->text, ":", pair->value->text, NULL);
+            joined.text = text;
         }
         reader_read(reader, &type_request, field, &joined, requests);
     }

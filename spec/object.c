@@ -42,6 +42,12 @@ static struct slot slot_find(const void *object, const char *key)
     return (struct slot){ 0 };
 }
 
+static void *slot_member(struct slot slot)
+{
+    g_assert(slot.field != NULL);
+    return member_of(slot.owner, slot.field);
+}
+
 static const struct place **slot_place(struct slot slot)
 {
     struct spec_origin *origin = slot.owner->origin;
@@ -196,7 +202,7 @@ static const struct place *place_of(const struct value *value)
 void object_read_field(struct reader *reader, void *object, const char *key, struct value *value)
 {
     struct slot slot = slot_find(object, key);
-    void *member = member_of(slot.owner, slot.field);
+    void *member = slot_member(slot);
     struct reader inner = *reader;
 
     if (value->kind == VALUE_NULL)
@@ -305,7 +311,7 @@ json_object *object_field_json(const void *object, const char *key)
 {
     struct slot slot = slot_find(object, key);
 
-    return member_write(slot.field, member_of(slot.owner, slot.field));
+    return member_write(slot.field, slot_member(slot));
 }
 
 void object_inherit(void *to, const void *from, const char *key)
@@ -316,7 +322,7 @@ void object_inherit(void *to, const void *from, const char *key)
 
     if (!json || !spec_given(from, key))
         return;
-    member_load(slot.field, value, member_of(slot.owner, slot.field));
+    member_load(slot.field, value, slot_member(slot));
     *slot_place(slot) = object_place(from, key);
 }
 

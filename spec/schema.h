@@ -37,9 +37,9 @@ struct field {
     size_t offset;
     const struct type *type;
     enum change change;
-    const char *doc;
-    const char *preset; /* the default, as it would be written */
     unsigned flags;
+    const char *doc;
+    const char *preset;          /* the default, as it would be written */
     const char *const *choices;  /* type_choice: ends in NULL; the member is the index */
     const struct schema *schema; /* type_object, type_objects and type_inline */
     int64_t min, max;            /* numbers, or a list's length; a max of 0 is no bound */

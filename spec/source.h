@@ -37,7 +37,7 @@ void problems_done(struct problems *problems);
 
 /* Takes the text. */
 struct source *source_new(const char *path, GString *text, guint order);
-void source_free(void *source);
+void source_free(void *pointer);
 
 /*
  * Leaves the text as UTF-8 that libyaml takes. If it was not text, reports the first cause, puts a
