@@ -22,3 +22,4 @@
     char *key;                                                                                     \
     json_object *value;                                                                            \
     while (json_next(object, &key, &value))
+#define G_STRINGIFY(macro) #macro
