@@ -5,14 +5,20 @@
 #include "tests/support/simclock.h"
 #include "tests/support/unit.h"
 
-enum { FILLING = 1, BOILING, DRAINING, POURED, SPILT };
+enum {
+    FILLING = 1,
+    BOILING,
+    DRAINING,
+    POURED,
+    SPILT
+};
 
 struct kettle {
     struct record record;
     int64_t fills; /* stored */
 
-    unsigned faults;     /* fills that fail before one works */
-    bool blind;          /* the thermometer cannot be read */
+    unsigned faults; /* fills that fail before one works */
+    bool blind;      /* the thermometer cannot be read */
     int64_t boil_ms;
     char *state_at_fill; /* what the journal held when the effect began */
     int64_t ended_ms;
@@ -379,8 +385,9 @@ static struct step party_step(struct task *task)
 
 static void a_failed_child_halts_its_siblings(void)
 {
-    static const struct state states[] = { [1] = { "brewing", party_step },
-                                           [2] = { "over", .outcome = OUTCOME_DONE } };
+    static const struct state states[] = {
+        [1] = { "brewing", party_step }, [2] = { "over", .outcome = OUTCOME_DONE }
+    };
     static const struct machine party = { MACHINE(states) };
 
     rig_open();

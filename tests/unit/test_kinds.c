@@ -23,7 +23,13 @@ struct things {
     const struct kind *kind;
 };
 
-enum { MAKING = 1, REMOVING, MADE, REMOVED, BROKEN };
+enum {
+    MAKING = 1,
+    REMOVING,
+    MADE,
+    REMOVED,
+    BROKEN
+};
 
 static GString *effects;
 static struct engine *running;
@@ -52,13 +58,15 @@ static const struct state thing_states[] = {
 };
 static const struct machine thing_machine = { MACHINE(thing_states) };
 
-static void thing_plan(const struct things *things, struct plan *plan, struct thing *thing, enum op op)
+static void thing_plan(const struct things *things, struct plan *plan, struct thing *thing,
+                       enum op op)
 {
     const char *address = thing->record.address;
     struct task task = { &thing_machine, op == OP_CREATE ? MAKING : REMOVING,
                          .record = &thing->record, .data = thing };
-    struct action *action = plan_add(plan, &(struct action){ op, things->kind, address, address,
-                                                             .reason = "", .destroys = op == OP_DELETE });
+    struct action *action =
+        plan_add(plan, &(struct action){ op, things->kind, address, address, .reason = "",
+                                         .destroys = op == OP_DELETE });
 
     if (thing->on)
         plan_uses(plan, address, plan_text(plan, "shelf/%s", thing->on));
@@ -103,15 +111,20 @@ static int64_t thing_count(const void *object)
 }
 
 #define F(member) .key = #member, .offset = offsetof(struct thing_spec, member)
-static const struct field thing_fields[] = { { F(on), &type_name }, { F(breaks), &type_bool }, { 0 } };
+static const struct field thing_fields[] = { { F(on), &type_name },
+                                             { F(breaks), &type_bool },
+                                             { 0 } };
 static const struct schema thing_schema = { "thing", "", sizeof(struct thing_spec), thing_fields };
 static const struct member thing_members[] = { { MEMBER(thing, on, MEMBER_STRING) }, { 0 } };
 
 #define TOY_KIND(word, plural)                                                                     \
     {                                                                                              \
-        .name = word, .section = &(const struct section){ plural, "", &thing_schema, .count = thing_count }, \
-        .records = (const struct record_type *const[]){                                            \
-            &(const struct record_type){ word, sizeof(struct thing), thing_members }, NULL },      \
+        .name = word,                                                                              \
+        .section = &(const struct section){ plural, "", &thing_schema, .count = thing_count },     \
+        .records =                                                                                 \
+            (const struct record_type *const[]){                                                   \
+                &(const struct record_type){ word, sizeof(struct thing), thing_members }, NULL     \
+            },                                                                                     \
         .load = things_load, .observe = things_observe, .diff = things_diff, .unload = g_free,     \
     }
 
@@ -122,14 +135,19 @@ static void world_close(struct world *world)
 {
 }
 
-static void assert_apply(const char *text, const char *approve, enum verdict verdict, const char *done)
+static void assert_apply(const char *text, const char *approve, enum verdict verdict,
+                         const char *done)
 {
     struct registry registry = { (const struct kind *const[]){ &shelf_kind, &book_kind, NULL },
                                  (const struct cloud_ops *const[]){ NULL }, &sqlite_journal_ops };
     struct world world = { &(struct world_ops){ .close = world_close }, simclock_loop_new(1) };
     struct error err = { 0 };
-    struct engine_options options = { &registry, &world, sqlite_journal_ops.open(".", true, &err), "p",
-                                      .approve = (const char *[]){ approve, NULL }, .holder = "test" };
+    struct engine_options options = { &registry,
+                                      &world,
+                                      sqlite_journal_ops.open(".", true, &err),
+                                      "p",
+                                      .approve = (const char *[]){ approve, NULL },
+                                      .holder = "test" };
     struct spec *spec;
 
     registry_init(&registry);
@@ -157,8 +175,9 @@ static void a_resource_is_built_after_what_it_uses(void)
 
 static void a_failure_skips_only_what_depends_on_it(void)
 {
-    assert_apply("{project: p, shelves: {a: {breaks: true}, c: {}}, books: {b: {on: a}, d: {on: c}}}",
-                 NULL, VERDICT_UNFINISHED, "+shelf/c +book/d ");
+    assert_apply(
+        "{project: p, shelves: {a: {breaks: true}, c: {}}, books: {b: {on: a}, d: {on: c}}}", NULL,
+        VERDICT_UNFINISHED, "+shelf/c +book/d ");
 }
 
 static void a_held_removal_holds_what_it_stands_on(void)
