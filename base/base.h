@@ -37,7 +37,7 @@ static inline guint array_length(const GPtrArray *array)
 
 static inline void *array_at(const GPtrArray *array, guint index)
 {
-    return index < array_length(array) ? array->pdata[index] : NULL;
+    return array && index < array->len ? array->pdata[index] : NULL;
 }
 
 /* Either may be NULL. */

@@ -142,7 +142,7 @@ DEFINE_AUTO(executor)
  * Adds a task from the members above `outcome`, and changes nothing yet. With no machine it is a
  * gate, done as soon as it may begin. With no address it takes its record's.
  */
-struct task *executor_add(struct executor *executor, const struct task *task);
+struct task *executor_add(struct executor *executor, const struct task *from);
 /* From a step: adds a task that begins at once, as a child. */
 struct task *task_spawn(struct task *parent, const struct task *child);
 /* The task begins once the other has ended, however that went. Either may be NULL. */

@@ -102,12 +102,12 @@ DEFINE_AUTO(plan)
 const char *plan_text(struct plan *plan, const char *format, ...) G_GNUC_PRINTF(2, 3);
 
 /* Copies the action, and holds it if consent is lacking. */
-struct action *plan_add(struct plan *plan, const struct action *action);
+struct action *plan_add(struct plan *plan, const struct action *from);
 void plan_hold(struct plan *plan, struct action *action, enum hold hold, const char *reason);
 
 /* Adds a task that builds or changes a resource, or one that removes it or a part of it. */
-struct task *plan_build(struct plan *plan, const char *resource, const struct task *task);
-struct task *plan_remove(struct plan *plan, const char *resource, const struct task *task);
+struct task *plan_build(struct plan *plan, const char *address, const struct task *task);
+struct task *plan_remove(struct plan *plan, const char *address, const struct task *task);
 /* Says that one resource stands on another, as a link on a cluster. */
 void plan_uses(struct plan *plan, const char *user, const char *used);
 

@@ -33,7 +33,8 @@ static int shell_open(struct session *session, struct node *node)
     node_login(node, &login);
     if (!login.agent.ssh)
         return become((const char *[]){ agent, "shell", login.agent.directory, NULL });
-    if (!(text = openssh_write(session, &err))) {
+    text = openssh_write(session, &err);
+    if (!text) {
         log_error("%s", err.text);
         return EXIT_UNREACHABLE;
     }

@@ -83,7 +83,7 @@ struct instance {
     struct access access;
 };
 
-void instance_free(void *instance);
+void instance_free(void *pointer);
 
 /* Listed in the order in which they can be deleted. */
 enum side_kind {
@@ -105,7 +105,7 @@ struct side {
     GPtrArray *rules; /* of a cluster's firewall: what it lets in, as rule_text(), sorted */
 };
 
-void side_free(void *side);
+void side_free(void *pointer);
 const char *side_kind_name(enum side_kind kind);
 
 #define RULE_FROM_CLUSTER "cluster"

@@ -99,6 +99,7 @@ struct future *node_call(struct node *node, const struct agent_call *call)
         return future_failed(world->loop, &err);
     }
     node_login(node, &login);
+    // cppcheck-suppress returnDanglingLifetime ; the world copies the address
     return world->ops->agent(world, &login.agent, call);
 }
 

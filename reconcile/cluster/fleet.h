@@ -202,7 +202,7 @@ struct future *place_batch(struct node *node, enum cloud_op op, bool alone);
 /* Stores the place, with the account that it was listed under. */
 void place_record(struct place *place);
 /* What the last listing says. The instance, which may be NULL, lasts until the next listing. */
-enum presence node_presence(const struct node *node, const struct instance **instance);
+enum presence node_presence(const struct node *node, const struct instance **found);
 /* Whether the last listing was asked for after the node's last effect. */
 bool node_listing_is_fresh(const struct node *node);
 void node_acted(struct node *node);

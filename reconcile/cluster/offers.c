@@ -9,7 +9,7 @@ struct inquiry {
     struct cluster *cluster;
     struct place *place;
     const struct candidate *candidate;
-    struct future *call; /* NULL if the place is not known */
+    struct future *call;
 };
 
 /* Those with no price come last. The sort is stable, so equal prices keep the file's order. */
@@ -24,8 +24,8 @@ static int choice_compare_price(const void *left, const void *right)
 static void inquiry_read(const struct inquiry *inquiry)
 {
     struct cluster *cluster = inquiry->cluster;
-    const struct error *err = inquiry->call ? future_error(inquiry->call) : &inquiry->place->err;
-    const struct cloud_output *out = err ? NULL : future_value(inquiry->call);
+    const struct error *err = future_error(inquiry->call);
+    const struct cloud_output *out = future_value(inquiry->call);
 
     if (!out || !out->offers->len) {
         g_ptr_array_add(cluster->no_offers,
@@ -48,11 +48,12 @@ static void inquiries_start(struct cluster *cluster, const struct candidate *can
     EACH(struct place, place, places) {
         struct inquiry inquiry = { cluster, place, candidate, NULL };
 
-        if (place->known) {
+        if (place->known)
             inquiry.call = place_call(place, CLOUD_OFFERS,
                                       (struct cloud_input){ .candidate = candidate }, NULL);
-            g_ptr_array_add(cluster->fleet->kept, inquiry.call);
-        }
+        else
+            inquiry.call = future_failed(cluster->fleet->engine->loop, &place->err);
+        g_ptr_array_add(cluster->fleet->kept, inquiry.call);
         g_array_append_val(inquiries, inquiry);
     }
 }
@@ -64,6 +65,7 @@ void offers_gather(struct fleet *fleet, const GPtrArray *clusters)
     EACH(struct cluster, cluster, clusters) {
         const struct candidate *candidate;
 
+        g_assert(cluster->want != NULL);
         cluster->choices = g_array_new(false, false, sizeof(struct choice));
         cluster->no_offers = g_ptr_array_new_with_free_func(g_free);
         for (guint i = 0; (candidate = cluster_candidate(cluster->want, i)); i++)
@@ -72,7 +74,7 @@ void offers_gather(struct fleet *fleet, const GPtrArray *clusters)
     for (guint i = 0; i < inquiries->len; i++) {
         const struct inquiry *inquiry = &g_array_index(inquiries, struct inquiry, i);
 
-        if (!inquiry->call || engine_wait(fleet->engine, inquiry->call))
+        if (engine_wait(fleet->engine, inquiry->call))
             inquiry_read(inquiry);
     }
     EACH(struct cluster, cluster, clusters)

@@ -131,7 +131,7 @@ static void damage_is_refused_and_left_as_it_is(void)
     assert_refused_untouched("project: demo\n", 14, "is damaged");
     assert_refused_untouched(good->str, (gssize)good->len / 2, "is damaged");
     owner = memmem(good->str, good->len, "the owner", 9);
-    CU_ASSERT_PTR_NOT_NULL_FATAL(owner);
+    g_assert(owner != NULL);
     *owner ^= 1;
     assert_refused_untouched(good->str, (gssize)good->len, "does not match its checksum");
 }
