@@ -4,7 +4,8 @@
 #define TURNS_MAX 20000000
 
 struct simclock {
-    int64_t now_ms;
+    int64_t *now_ms;
+    int64_t own_ms; /* the time, unless it is shared */
     int64_t end_ms;
     unsigned turns;
     GRand *random;
@@ -12,7 +13,7 @@ struct simclock {
 
 static int64_t simclock_now_ms(void *self)
 {
-    return ((const struct simclock *)self)->now_ms;
+    return *((const struct simclock *)self)->now_ms;
 }
 
 static void simclock_random(void *self, void *buffer, size_t length)
@@ -31,8 +32,8 @@ static void simclock_poll(void *self, int64_t timeout_ms)
         g_error("simulated time: the loop waits with no timer set, so it would never wake");
     if (++clock->turns > TURNS_MAX)
         g_error("simulated time: the loop is still turning after %d turns", TURNS_MAX);
-    clock->now_ms += timeout_ms;
-    if (clock->now_ms > clock->end_ms)
+    *clock->now_ms += timeout_ms;
+    if (*clock->now_ms > clock->end_ms)
         g_error("simulated time: the loop is still turning after a year");
 }
 
@@ -44,20 +45,21 @@ static void simclock_free(void *self)
     g_free(clock);
 }
 
-struct loop *simclock_loop_new_at(uint64_t seed, int64_t now_ms)
+struct loop *simclock_loop_new_sharing(uint64_t seed, int64_t *now_ms)
 {
     static const struct poller poller = { simclock_now_ms, simclock_random, simclock_poll,
                                           simclock_free };
     const guint32 words[] = { (guint32)seed, (guint32)(seed >> 32) };
     struct simclock *clock = g_new0(struct simclock, 1);
 
-    clock->now_ms = now_ms;
-    clock->end_ms = now_ms + SPAN_MAX_MS;
+    clock->own_ms = SIMCLOCK_START_MS;
+    clock->now_ms = now_ms ? now_ms : &clock->own_ms;
+    clock->end_ms = *clock->now_ms + SPAN_MAX_MS;
     clock->random = g_rand_new_with_seed_array(words, G_N_ELEMENTS(words));
     return loop_new_on(&poller, clock);
 }
 
 struct loop *simclock_loop_new(uint64_t seed)
 {
-    return simclock_loop_new_at(seed, SIMCLOCK_START_MS);
+    return simclock_loop_new_sharing(seed, NULL);
 }

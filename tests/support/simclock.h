@@ -11,5 +11,5 @@
 #define SIMCLOCK_START_MS SECONDS(1798761600) /* 2027-01-01T00:00:00Z */
 
 struct loop *simclock_loop_new(uint64_t seed);
-/* The same from a later time, for a run that follows another. */
-struct loop *simclock_loop_new_at(uint64_t seed, int64_t now_ms);
+/* The same on a time that is the caller's, so that several loops can share it. */
+struct loop *simclock_loop_new_sharing(uint64_t seed, int64_t *now_ms);
