@@ -1,4 +1,5 @@
 """100 nodes on moto, beside OpenTofu at its default parallelism and at 100."""
+import contextlib
 import time
 
 from tests.bench.measure import measure, median
@@ -74,8 +75,11 @@ def gpuprov_runs(moto, user, state):
 def tofu_runs(moto, user, parallelism):
     fresh_account(moto, user)
     tofu = Tofu(user.directory / f"tofu{parallelism}", CONFIGURATION, user.env)
-    return [observed(moto, lambda: tofu.run(*args, f"-parallelism={parallelism}"))
+    turn, moto.turn = moto.turn, contextlib.nullcontext()  # its requests need not take turns
+    runs = [observed(moto, lambda: tofu.run(*args, f"-parallelism={parallelism}"))
             for args in (["apply", "-auto-approve"], ["plan", "-detailed-exitcode"])]
+    moto.turn = turn
+    return runs
 
 
 def run(report):
