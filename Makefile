@@ -6,7 +6,7 @@ SANITIZE ?=
 PYTHON   ?= /usr/bin/python3
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
-TRANSFER_LIBRARIES := glib-2.0 json-c libssl libcrypto
+TRANSFER_LIBRARIES := glib-2.0 json-c libssl libcrypto libibverbs
 AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_core libxxhash
 LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 expat
 
@@ -50,10 +50,16 @@ $(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(LDLIBS)
 
-# GLib, libevent and OpenSSL mention these, in code that the agent never runs. A static program cannot have
+# The libraries mention these, in code that the agent never runs. A static program cannot have
 # them, so each becomes abort().
-NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo gethostbyname getprotobynumber getservbyname
+NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo gethostbyname getprotobyname \
+                 getprotobynumber getservbyname
 STATIC := -static -s $(foreach name,$(NSS_FUNCTIONS),-Wl,--wrap=$(name),--defsym=__wrap_$(name)=abort)
+# Nor can it load anything: it has these verbs providers linked in, and no CUDA. Naming their symbols
+# is all that the macro of the same name does in verbs.h, and it lets one libcore.a serve both ways.
+RDMA_STATIC_PROVIDERS := mlx5 mlx4 bnxt_re irdma mana efa rxe
+STATIC += $(RDMA_STATIC_PROVIDERS:%=-Wl,-u,verbs_provider_%) \
+          -Wl,--wrap=cuda_device,--defsym=__wrap_cuda_device=0
 
 # Static, so that it runs on any image, and stripped, since every node is sent a copy. The
 # sanitizers' runtimes cannot be linked that way.
@@ -80,6 +86,24 @@ $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(BUILD)/libsupport.a $(BUILD)/libcore.
 	@mkdir -p $(@D)
 	@$(LINK) $(LDLIBS) -lcunit
 
+# A stand-in for NVIDIA's driver, which a program linked with it finds in place of a real one.
+CUDA_STANDIN := $(BUILD)/tests/cuda/libcuda.so.1
+$(CUDA_STANDIN): $(call objects,tests/cuda)
+	@mkdir -p $(@D)
+	@$(LINK) -shared -Wl,-soname,$(@F)
+
+$(BUILD)/tests/unit/test_cuda: $(CUDA_STANDIN)
+$(BUILD)/tests/unit/test_cuda: private LDFLAGS += '-Wl,-rpath,$$ORIGIN/../cuda'
+
+# What runs in the guests of the RDMA rig, linked as gpuprov is and as the agent is.
+RDMA_DRIVER := $(BUILD)/tests/integration/rdma_driver
+$(RDMA_DRIVER) $(RDMA_DRIVER)_static: | $(CUDA_STANDIN)
+$(RDMA_DRIVER) $(RDMA_DRIVER)_static: private LDFLAGS += -Wl,--wrap=ibv_query_device,--wrap=rdma_queue_post
+
+$(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/libcore.a
+	@mkdir -p $(@D)
+	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+
 run: all ## Bring up the quickstart on this machine
 	@scripts/quickstart $(BUILD)/gpuprov
 
@@ -87,7 +111,7 @@ test: all $(UNIT_TESTS) ## Unit and end-to-end tests; T=word picks some
 	@scripts/install-packages test
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' unit e2e
 
-test-integration: all ## Tests against moto; needs root
+test-integration: all $(RDMA_DRIVER) $(RDMA_DRIVER)_static ## Tests against moto and software RDMA; needs root
 	@scripts/install-packages test integration
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
 

@@ -109,6 +109,17 @@ struct gpt_peer_info {
 
 void gpt_peer_info(struct gpt_peer *peer, struct gpt_peer_info *info);
 
+struct gpt_rail_info {
+    uint64_t bytes_per_second; /* as measured, or a first guess */
+    uint64_t up;
+    char transport[24];
+    char name[64];
+    char detail[320]; /* what it runs on, as in "RoCE v2, GID 3, 10.0.0.1, MTU 4096", or why not */
+};
+
+/* Fills in one for each path to the peer, up to `capacity`, and returns how many. */
+size_t gpt_peer_rails(struct gpt_peer *peer, struct gpt_rail_info *rails, size_t capacity);
+
 /* Regions and segments */
 
 enum gpt_flags {

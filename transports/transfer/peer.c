@@ -151,8 +151,11 @@ static void describe_transports(const struct gpt_peer *peer, struct gpt_peer_inf
     for (unsigned slot = 0; slot < peer->engine->slot_count; slot++) {
         const char *name = peer->engine->slots[slot].transport.ops->name;
         const char *absence = route_absence(peer, slot);
+        const char *miss = peer->engine->slots[slot].last_miss;
 
         if (!absence) {
+            if (miss[0])
+                g_string_append_printf(detail, "%s%s", detail->len ? "; " : "", miss);
             g_strlcpy(info->transport, name, sizeof info->transport);
             info->rails = peer->routes[slot]->paths_up;
             break;
@@ -179,4 +182,27 @@ void gpt_peer_info(struct gpt_peer *peer, struct gpt_peer_info *info)
         describe_transports(peer, info);
     else
         g_strlcpy(info->detail, peer->why, sizeof info->detail);
+}
+
+size_t gpt_peer_rails(struct gpt_peer *peer, struct gpt_rail_info *rails, size_t capacity)
+{
+    LOCKED(peer->engine);
+    size_t count = 0;
+
+    for (unsigned slot = 0; slot < peer->engine->slot_count; slot++) {
+        const struct route *route = peer->routes[slot];
+
+        for (unsigned i = 0; route && i < route->path_count && count < capacity; i++) {
+            const struct rail *rail = &route->channel.rails[i];
+            struct gpt_rail_info *info = &rails[count++];
+
+            *info =
+                (struct gpt_rail_info){ rail->bytes_per_second, route->paths[i].state == PATH_UP };
+            g_strlcpy(info->transport, route->channel.transport->ops->name, sizeof info->transport);
+            g_strlcpy(info->name, rail->name, sizeof info->name);
+            g_strlcpy(info->detail, info->up ? rail->about : route->paths[i].why,
+                      sizeof info->detail);
+        }
+    }
+    return count;
 }

@@ -38,14 +38,17 @@ static void region_offer(struct gpt_region *region, unsigned slot)
     struct error err = { 0 };
 
     region->tags[slot] = g_byte_array_new();
-    if (!(region->buffer.kind & (transport->local_kinds | transport->remote_kinds)))
+    if (!(region->buffer.kind & (transport->local_kinds | transport->remote_kinds))) {
         region->declined[slot] = g_strdup("it does not move this kind of memory");
-    else if (transport->ops->add_buffer &&
-             !transport->ops->add_buffer(transport, &region->buffer, &region->handles[slot],
-                                         region->tags[slot], &err))
+    } else if (transport->ops->add_buffer &&
+               !transport->ops->add_buffer(transport, &region->buffer, &region->handles[slot],
+                                           region->tags[slot], &err)) {
         region->declined[slot] = g_strdup(err.text);
-    else
+        g_snprintf(region->engine->slots[slot].last_miss, WHY_BYTES,
+                   "%s does not reach a local region: %s", transport->ops->name, err.text);
+    } else {
         region->reach |= 1U << slot;
+    }
 }
 
 static struct gpt_region *region_new(struct gpt_engine *engine, const char *name, unsigned flags,
@@ -82,7 +85,7 @@ void region_destroy(void *data)
         g_free(region->declined[i]);
     }
     if (region->buffer.kind == MEMORY_GPU)
-        engine->device->release(region->device_handle);
+        engine->device->release(region->buffer.device_handle);
     if (region->mapped_bytes)
         munmap(region->buffer.address, region->mapped_bytes);
     if (region->buffer.fd >= 0)
@@ -98,8 +101,6 @@ struct gpt_region *gpt_register(struct gpt_engine *engine, const char *name, voi
     LOCKED(engine);
     struct buffer buffer = { .kind = MEMORY_HOST, .size = size, .address = address, .fd = -1 };
     struct error err = { .text = "this program has no support for GPU memory" };
-    struct gpt_region *region;
-    void *handle = NULL;
 
     if (!region_check(engine, name, size, flags, RIGHTS | GPT_GPU))
         return NULL;
@@ -109,14 +110,13 @@ struct gpt_region *gpt_register(struct gpt_engine *engine, const char *name, voi
     }
     if (flags & GPT_GPU) {
         buffer.kind = MEMORY_GPU;
-        if (!engine->device || !engine->device->claim(address, size, &handle, &err)) {
+        buffer.device = engine->device;
+        if (!buffer.device || !buffer.device->claim(address, size, &buffer.device_handle, &err)) {
             refuse(GPT_INVALID, "%s", err.text);
             return NULL;
         }
     }
-    region = region_new(engine, name, flags, buffer);
-    region->device_handle = handle;
-    return region;
+    return region_new(engine, name, flags, buffer);
 }
 
 struct gpt_region *region_allocate(struct gpt_engine *engine, const char *name, uint64_t size,
@@ -255,13 +255,11 @@ static bool file_copy(int fd, uint64_t offset, char *memory, size_t size, bool w
 bool buffer_copy_out(struct buffer *buffer, uint64_t offset, void *to, size_t size,
                      struct error *err)
 {
-    const struct gpt_region *region = (const struct gpt_region *)buffer;
-
     if (buffer->kind == MEMORY_FILE)
         return file_copy(buffer->fd, offset, to, size, false, err);
     if (buffer->kind == MEMORY_GPU)
-        return region->engine->device->to_host(region->device_handle, to, buffer->address + offset,
-                                               size, err);
+        return buffer->device->to_host(buffer->device_handle, to, buffer->address + offset, size,
+                                       err);
     memcpy(to, buffer->address + offset, size);
     return true;
 }
@@ -269,13 +267,11 @@ bool buffer_copy_out(struct buffer *buffer, uint64_t offset, void *to, size_t si
 bool buffer_copy_in(struct buffer *buffer, uint64_t offset, const void *from, size_t size,
                     struct error *err)
 {
-    const struct gpt_region *region = (const struct gpt_region *)buffer;
-
     if (buffer->kind == MEMORY_FILE)
         return file_copy(buffer->fd, offset, (char *)from, size, true, err);
     if (buffer->kind == MEMORY_GPU)
-        return region->engine->device->from_host(region->device_handle, buffer->address + offset,
-                                                 from, size, err);
+        return buffer->device->from_host(buffer->device_handle, buffer->address + offset, from,
+                                         size, err);
     memcpy(buffer->address + offset, from, size);
     return true;
 }

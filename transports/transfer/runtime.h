@@ -50,7 +50,8 @@ struct progress {
 /* A transport that the settings name. */
 struct slot {
     struct transport transport;
-    char *absence; /* why it is not installed, or NULL */
+    char *absence;             /* why it is not installed, or NULL */
+    char last_miss[WHY_BYTES]; /* why it last declined memory of a kind that it moves */
     struct gpt_metrics metrics;
 };
 
@@ -171,8 +172,7 @@ struct gpt_region {
     struct gpt_engine *engine;
     char *name;
     size_t mapped_bytes; /* if the engine allocated it */
-    void *device_handle;
-    unsigned reach; /* the slots that have added it, as a mask */
+    unsigned reach;      /* the slots that have added it, as a mask */
     void *handles[TRANSPORTS_MAX];
     GByteArray *tags[TRANSPORTS_MAX];
     char *declined[TRANSPORTS_MAX];

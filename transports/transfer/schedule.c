@@ -356,6 +356,15 @@ static bool rail_has_room(const struct route *route, unsigned index, const struc
            path->pending_bytes < rail->window_bytes;
 }
 
+static unsigned rail_distance(struct route *route, unsigned index, const struct gpt_region *local)
+{
+    const struct transport_ops *ops = route->channel.transport->ops;
+
+    return ops->distance && region_suits(local, route)
+               ? ops->distance(&route->channel, index, local->handles[route->slot])
+               : 1;
+}
+
 static unsigned choose_rail(struct route *route, const struct piece *piece)
 {
     unsigned best = 0, turn = route->picks / TURN_EVERY % route->path_count;
@@ -367,7 +376,8 @@ static unsigned choose_rail(struct route *route, const struct piece *piece)
     for (unsigned i = 0; i < route->path_count; i++) {
         const struct rail *rail = &route->channel.rails[i];
         uint64_t bytes = route->paths[i].pending_bytes + MIN(piece->length, rail->slice_bytes_max);
-        double seconds = (double)bytes / (double)MAX(rail->bytes_per_second, 1);
+        double seconds = (double)bytes / (double)MAX(rail->bytes_per_second, 1) *
+                         rail_distance(route, i, piece->task->local);
 
         if (route->paths[i].state == PATH_UP && seconds < best_seconds) {
             best = i;

@@ -74,6 +74,15 @@ bool segment_on_opened(struct gpt_peer *peer, const char *body, size_t size)
     return true;
 }
 
+static void note_miss(const struct gpt_segment *segment, unsigned slot)
+{
+    struct gpt_peer *peer = segment->peer;
+
+    g_snprintf(peer->last_miss, WHY_BYTES, "%s does not reach segment %s: %s",
+               peer->engine->slots[slot].transport.ops->name, segment->name,
+               segment->declined[slot]);
+}
+
 static struct gpt_segment *segment_new(struct gpt_peer *peer, const char *name,
                                        uint64_t incarnation, const json_object *answer)
 {
@@ -101,6 +110,9 @@ static struct gpt_segment *segment_new(struct gpt_peer *peer, const char *name,
             segment->tags[i] = g_bytes_new_take(bytes, size);
         } else {
             segment->declined[i] = text_printable(why ? why : "it does not reach this memory");
+            if (why && peer->routes[i] && peer->routes[i]->paths_up > 0 &&
+                (segment->buffer.kind & transport->remote_kinds))
+                note_miss(segment, i);
         }
     }
     g_hash_table_add(peer->engine->segments, segment);
@@ -174,8 +186,7 @@ bool segment_attach(struct gpt_segment *segment, struct route *route)
     if (ops->attach &&
         !ops->attach(&route->channel, &segment->buffer, tag, size, &segment->handles[slot], &err)) {
         segment->declined[slot] = g_strdup(err.text);
-        g_snprintf(segment->peer->last_miss, WHY_BYTES, "%s does not reach segment %s: %s",
-                   ops->name, segment->name, err.text);
+        note_miss(segment, slot);
         return false;
     }
     segment->attached |= 1U << slot;

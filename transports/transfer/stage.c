@@ -35,7 +35,7 @@ char *stage_take(struct gpt_peer *peer, struct gpt_region *source, size_t size,
     const struct buffer *buffer = &stage->region->buffer;
 
     if (source->buffer.kind == MEMORY_GPU && device->pin && !stage->pinned_for) {
-        device->pin(source->device_handle, buffer->address, buffer->size);
+        device->pin(source->buffer.device_handle, buffer->address, buffer->size);
         stage->pinned_for = source;
     }
     for (size_t i = 0; i < CHUNK_COUNT; i++) {
@@ -64,6 +64,7 @@ void stage_forget(struct gpt_peer *peer, const struct gpt_region *source)
 
     if (!stage || !stage->pinned_for || (source && stage->pinned_for != source))
         return;
-    peer->engine->device->unpin(stage->pinned_for->device_handle, stage->region->buffer.address);
+    peer->engine->device->unpin(stage->pinned_for->buffer.device_handle,
+                                stage->region->buffer.address);
     stage->pinned_for = NULL;
 }

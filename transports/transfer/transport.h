@@ -41,7 +41,9 @@ struct buffer {
     unsigned rights; /* GPT_REMOTE_READ and GPT_REMOTE_WRITE; none for a local-only buffer */
     uint64_t size;
     char *address;
-    int fd; /* of a file, or of memory from gpt_allocate(); else -1 */
+    int fd;                          /* of a file, or of memory from gpt_allocate(); else -1 */
+    const struct device_ops *device; /* of GPU memory, with the handle from its claim() */
+    void *device_handle;
 };
 
 enum slice_status {
@@ -69,6 +71,7 @@ struct slice {
 struct rail {
     /* The transport may set these before rail_up(). They start with the values shown. */
     char name[64];             /* for messages, as in "mlx5_0"; its number */
+    char about[96];            /* what it runs on; empty */
     uint32_t depth;            /* the most slices that it is given at once; 1024 */
     uint32_t slice_bytes_max;  /* 1 MiB */
     uint64_t window_bytes;     /* no more is submitted while so much is pending; 8 MiB */
@@ -131,6 +134,9 @@ struct transport_ops {
      * means that it is malformed, which ends the connection. */
     bool (*message)(struct channel *channel, const void *data, size_t size);
 
+    /* Optional. How many times longer than it measures a rail should be taken to need for a local
+     * buffer, because the two are far apart. 1 if they are not. */
+    unsigned (*distance)(struct channel *channel, unsigned rail, const void *local_handle);
     /* Starts slices on a rail that is up. Each is left pending or given its status here. */
     void (*submit)(struct channel *channel, unsigned rail, struct slice *const *slices,
                    size_t count);
@@ -181,6 +187,10 @@ struct device_ops {
     /* Optional. Makes the staging buffers quicker to copy, for as long as the handle lasts. */
     void (*pin)(void *handle, void *host, size_t size);
     void (*unpin)(void *handle, void *host);
+    /* For RDMA: a dma-buf that holds the range at `offset`, which the caller closes, or -1. */
+    int (*share)(void *handle, void *device, size_t size, uint64_t *offset);
+    /* For RDMA: the GPU's folder in sysfs, which the caller frees, or NULL. */
+    char *(*sysfs_folder)(void *handle);
 };
 
 /* What an engine is made of. gpt_open() passes the shipped parts, from registry.c. */
