@@ -54,3 +54,14 @@ char *text_money(int64_t microusd)
 {
     return g_strdup_printf("%s$%.2f", microusd < 0 ? "-" : "", (double)ABS(microusd) / 1e6);
 }
+
+char *text_rate(int64_t bytes_per_second)
+{
+    static const char *const prefixes[] = { "", "k", "M", "G", "T" };
+    double rate = (double)bytes_per_second * 8;
+    size_t prefix = 0;
+
+    for (; rate >= 999.5 && prefix + 1 < G_N_ELEMENTS(prefixes); prefix++)
+        rate /= 1000;
+    return g_strdup_printf("%.*g%sbit/s", rate < 999.5 ? 3 : 12, rate, prefixes[prefix]);
+}

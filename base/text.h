@@ -13,3 +13,5 @@ char *text_duration(int64_t duration_ms);
 char *text_time(int64_t time_ms);
 /* Dollars and cents, as in $24.48. */
 char *text_money(int64_t microusd);
+/* Bits a second, as networks are sold: 9.41Gbit/s. */
+char *text_rate(int64_t bytes_per_second);

@@ -1,0 +1,14 @@
+/*
+ * link.h - the link kind, as commands see it.
+ */
+#pragma once
+
+#include "reconcile/link/endpoint.h"
+
+extern const struct kind link_kind;
+
+/*
+ * After engine_load(): a link as it was last applied, ready for mesh_connect() and mesh_probe().
+ * "link/" may be left off its name. The caller frees it.
+ */
+struct mesh *link_mesh_find(const struct engine *engine, const char *name, struct error *err);
