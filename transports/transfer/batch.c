@@ -211,7 +211,7 @@ int gpt_submit(struct gpt_batch *batch, const struct gpt_request *requests, size
         }
     }
     task_start(leader);
-    engine_advance(engine);
+    progress_keep_up(engine, now_us);
     return GPT_OK;
 }
 

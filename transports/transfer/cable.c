@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "transports/transfer/lender.h"
 #include "transports/transfer/runtime.h"
 #include "transports/transfer/tls.h"
 
@@ -95,21 +96,43 @@ size_t cable_socket_read(struct cable *cable, struct iovec *parts, size_t count)
     return MAX(got, 0);
 }
 
-size_t cable_socket_write(struct cable *cable, struct iovec *parts, size_t count)
+static bool can_send(const struct cable *cable)
 {
-    struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
-    ssize_t sent;
+    return !cable->blocked && !cable->mute && cable->state != CABLE_BROKEN;
+}
 
-    if (cable->blocked || cable->mute || cable->state == CABLE_BROKEN)
-        return 0;
-    sent = sendmsg(cable->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+static size_t note_sent(struct cable *cable, ssize_t sent, size_t offered)
+{
     if (sent < 0 && (errno == EPIPE || errno == ECONNRESET))
         cable->mute = true;
     else if (sent < 0 && errno != EAGAIN && errno != EINTR)
         cable_break(cable, GPT_UNREACHABLE, "cannot send: %s", g_strerror(errno));
     else
-        cable->blocked = sent < (ssize_t)parts_bytes(parts, count);
+        cable->blocked = sent < (ssize_t)offered;
     return MAX(sent, 0);
+}
+
+static size_t socket_write(struct cable *cable, struct iovec *parts, size_t count, int flags)
+{
+    struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
+
+    return note_sent(cable, sendmsg(cable->fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL),
+                     parts_bytes(parts, count));
+}
+
+size_t cable_socket_write(struct cable *cable, struct iovec *parts, size_t count)
+{
+    return can_send(cable) ? socket_write(cable, parts, count, 0) : 0;
+}
+
+/* Sends what has been sealed or lent. True if the socket may take more. */
+static bool drain(struct cable *cable)
+{
+    size_t lent = lender_pending(cable->lender);
+
+    if (lent > 0 && can_send(cable))
+        note_sent(cable, lender_send(cable->lender), lent);
+    return tls_drain(cable->tls) && can_send(cable);
 }
 
 /* Sending */
@@ -177,7 +200,18 @@ static struct iovec span_fetch(struct cable *cable, const struct span *span)
     return part;
 }
 
-static size_t gather(struct cable *cable, struct iovec *parts)
+/* Whether the payload of this frame is to be lent. */
+static bool lends(struct cable *cable, const struct frame *frame)
+{
+    if (!frame->lends || cable->encrypted || cable->adopted)
+        return false;
+    if (!cable->lender)
+        cable->lender = lender_new(cable->fd);
+    return lender_works(cable->lender);
+}
+
+/* What is to be sent next in one way. *more says that lent payload follows it. */
+static size_t gather(struct cable *cable, struct iovec *parts, bool *more)
 {
     size_t count = 0;
 
@@ -187,9 +221,12 @@ static size_t gather(struct cable *cable, struct iovec *parts)
 
             parts[count++] = span->memory ? (struct iovec){ span->memory, span->length }
                                           : span_fetch(cable, span);
-            if (count == IOV_MAX || !span->memory)
+            *more = i == 0 && lends(cable, frame);
+            if (count == IOV_MAX || !span->memory || *more)
                 return count;
         }
+        if (lends(cable, frame))
+            break;
     }
     return count;
 }
@@ -197,10 +234,15 @@ static size_t gather(struct cable *cable, struct iovec *parts)
 static void send_some(struct cable *cable)
 {
     struct iovec parts[IOV_MAX];
-    size_t count = gather(cable, parts);
-    size_t bytes = cable->encrypted ? tls_seal(cable->tls, parts, count)
-                                    : cable_socket_write(cable, parts, count);
+    bool more = false;
+    size_t count = gather(cable, parts, &more), bytes;
 
+    if (cable->encrypted)
+        bytes = tls_seal(cable->tls, parts, count);
+    else if (cable->first->done > 0 && lends(cable, cable->first))
+        bytes = lender_take(cable->lender, parts, count);
+    else
+        bytes = socket_write(cable, parts, count, more ? MSG_MORE : 0);
     while (bytes > 0) {
         struct frame *frame = cable->first;
 
@@ -218,7 +260,7 @@ void cable_flush(struct cable *cable)
 {
     uint32_t events;
 
-    while (tls_drain(cable->tls) && cable->first && !cable->blocked && !cable->mute)
+    while (drain(cable) && cable->first)
         send_some(cable);
     events = EPOLLIN | (cable->blocked ? EPOLLOUT : 0);
     if (cable->state != CABLE_BROKEN && events != cable->watched)
@@ -391,7 +433,8 @@ static void cable_ready(void *data, uint32_t events)
         while (receive_some(cable))
             continue;
     }
-    cable_flush(cable);
+    if (!cable->engine->holds_back || !cable->first || (events & EPOLLOUT))
+        cable_flush(cable);
 }
 
 struct cable *cable_new(struct gpt_engine *engine, int fd, struct gpt_peer *peer, bool dials)
@@ -433,6 +476,7 @@ void cable_break(struct cable *cable, int status, const char *format, ...)
     cable->status = status;
     cable->state = CABLE_BROKEN;
     engine_unwatch(cable->engine, cable->fd);
+    g_clear_pointer(&cable->lender, lender_free);
     close(cable->fd);
     while (cable->first)
         frame_drop(cable);

@@ -55,6 +55,7 @@ struct frame {
     struct frame *next;
     char *body;
     size_t own_bytes;
+    bool lends; /* the payload stays as it is until the peer has answered, so it needs no copy */
     size_t count, done;
     struct span spans[]; /* the first is the header and the body */
 };
@@ -105,6 +106,7 @@ struct cable {
     bool blocked;        /* the socket is full */
     bool mute;           /* sending failed, but what has arrived is still to be read */
     char *out_bounce;
+    struct lender *lender;
 
     int64_t intake; /* how much more this turn may take from the socket */
     char *in;

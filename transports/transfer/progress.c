@@ -105,24 +105,22 @@ void engine_advance(struct gpt_engine *engine)
         schedule_advance(peer);
     }
     EACH(struct cable, cable, engine->cables) {
-        if (cable->first && !cable->blocked) {
+        if (!cable->first || cable->blocked || cable->mute)
+            continue;
+        if (engine->holds_back) {
+            engine_due(engine, 0);
+        } else {
             cable_flush(cable);
             engine->progress.active_us = g_get_monotonic_time();
         }
     }
 }
 
-/* Handles what is ready. With `idle`, it first lets other threads have the lock and the core. */
-static void turn(struct gpt_engine *engine, bool idle)
+static void handle_ready(struct gpt_engine *engine)
 {
     struct epoll_event events[64];
-    int count;
+    int count = epoll_wait(engine->progress.epoll_fd, events, G_N_ELEMENTS(events), 0);
 
-    engine_unlock(&engine);
-    if (idle)
-        sched_yield();
-    engine_lock(engine);
-    count = epoll_wait(engine->progress.epoll_fd, events, G_N_ELEMENTS(events), 0);
     if (count > 0)
         engine->now_us = g_get_monotonic_time();
     for (int i = 0; i < count; i++) {
@@ -133,8 +131,29 @@ static void turn(struct gpt_engine *engine, bool idle)
             watch.ready(watch.data, events[i].events);
     }
     engine_advance(engine);
+    engine->progress.looked_us = engine->now_us;
     if (count > 0)
         engine->progress.active_us = engine->now_us;
+}
+
+void progress_keep_up(struct gpt_engine *engine, int64_t now_us)
+{
+    if (now_us - engine->progress.looked_us > LEASE_US)
+        handle_ready(engine);
+    else
+        engine_advance(engine);
+    /* Time spent here is not time away. */
+    engine->progress.lease_us += engine->now_us - now_us;
+}
+
+/* First lets other threads have the lock, and with `idle` the core too. */
+static void turn(struct gpt_engine *engine, bool idle)
+{
+    engine_unlock(&engine);
+    if (idle)
+        sched_yield();
+    engine_lock(engine);
+    handle_ready(engine);
 }
 
 static struct timespec timespec_from(int64_t us)
@@ -289,12 +308,21 @@ static bool has_been_active(void *data)
 int gpt_progress(struct gpt_engine *engine, int timeout_ms)
 {
     LOCKED(engine);
-    struct activity activity = { &engine->progress, engine->progress.active_us };
-    int status = progress_wait(engine, has_been_active, &activity, deadline_after(timeout_ms));
+    struct progress *progress = &engine->progress;
+    struct activity activity = { progress, progress->active_us };
+    int status;
 
-    if (engine->progress.callers == 0)
-        take_lease(engine);
-    return status == GPT_TIMEOUT ? GPT_OK : status;
+    if (timeout_ms != 0 || progress->callers > 0 || progress->interrupted) {
+        status = progress_wait(engine, has_been_active, &activity, deadline_after(timeout_ms));
+        return status == GPT_TIMEOUT ? GPT_OK : status;
+    }
+    /* A caller that spins here is about to reply or to call again. Either sends the answers, and
+     * a reply shares their packet. If it does neither, the worker sends them. */
+    engine->holds_back = progress->has_thread && engine->due_us > engine->now_us;
+    handle_ready(engine);
+    engine->holds_back = false;
+    take_lease(engine);
+    return GPT_OK;
 }
 
 void gpt_interrupt(struct gpt_engine *engine)
@@ -376,6 +404,7 @@ void progress_stop(struct gpt_engine *engine)
     sleeper_wake(&engine->progress.worker);
     engine_unlock(&engine);
     pthread_join(engine->progress.thread, NULL);
+    engine->progress.has_thread = false;
 }
 
 void progress_done(struct gpt_engine *engine)

@@ -44,6 +44,7 @@ struct progress {
     unsigned callers; /* threads in a wait; one drives and the others follow */
     bool driven;
     int64_t lease_us;  /* until then the worker expects a caller back */
+    int64_t looked_us; /* when the descriptors were last looked at */
     int64_t active_us; /* when something last happened */
 };
 
@@ -63,9 +64,10 @@ struct gpt_engine {
 
     struct progress progress;
     int64_t now_us, due_us;
-    bool news;      /* something has happened that a caller may be waiting for */
-    bool in_flight; /* some rail has slices */
-    bool polling;   /* and its transport must be armed before sleeping */
+    bool news;       /* something has happened that a caller may be waiting for */
+    bool holds_back; /* answers stay queued for now: see gpt_progress() */
+    bool in_flight;  /* some rail has slices */
+    bool polling;    /* and its transport must be armed before sleeping */
 
     struct slot slots[TRANSPORTS_MAX]; /* in order of preference */
     unsigned slot_count;
@@ -230,6 +232,8 @@ void engine_unlock(struct gpt_engine **engine);
 #define LOCKED(engine)                                                                             \
     __attribute__((cleanup(engine_unlock), unused)) struct gpt_engine *locked = engine_lock(engine)
 void engine_advance(struct gpt_engine *engine);
+/* The same for a caller who may never need to wait, and so never see that a peer has gone. */
+void progress_keep_up(struct gpt_engine *engine, int64_t now_us);
 /* Both let the lock go meanwhile. The first returns GPT_OK, GPT_TIMEOUT or GPT_CANCELLED. The
  * second cannot be interrupted, and is for what deadlines will bring about anyway. */
 int progress_wait(struct gpt_engine *engine, bool (*done)(void *), void *data, int64_t deadline_us);

@@ -17,6 +17,9 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "base/file.h"
 #include "transports/transfer/runtime.h"
@@ -24,6 +27,7 @@
 #define DEPTH 1024
 #define PULLS_MAX 512
 #define SLICE_BYTES_MAX MIB(16)
+#define STREAM_BYTES_MIN MIB(8)
 
 /* Process ids mean the same to those who agree on this. */
 struct host {
@@ -185,15 +189,35 @@ static void slice_end(struct slice *slice, int status)
     slice->refusal = status;
 }
 
+/* What is too large to stay in the cache is not fetched into it only to be overwritten. */
+static void copy(char *to, const char *from, size_t size)
+{
+#ifdef __SSE2__
+    if (size >= STREAM_BYTES_MIN) {
+        size_t done = -(uintptr_t)to % 64;
+
+        memcpy(to, from, done);
+        for (; done + 64 <= size; done += 64) {
+            for (size_t i = done; i < done + 64; i += sizeof(__m128i))
+                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+        }
+        _mm_sfence();
+        memcpy(to + done, from + done, size - done);
+        return;
+    }
+#endif
+    memcpy(to, from, size);
+}
+
 static void copy_mapped(struct slice *slice, const struct attachment *attachment)
 {
     _Atomic uint64_t *token = trailer_of(attachment->memory, attachment->mapped_bytes);
     char *remote = attachment->memory + slice->remote_offset;
 
     if (*token == attachment->tag.token && slice->op == GPT_WRITE)
-        memcpy(remote, slice->local, slice->length);
+        copy(remote, slice->local, slice->length);
     else if (*token == attachment->tag.token)
-        memcpy(slice->local, remote, slice->length);
+        copy(slice->local, remote, slice->length);
     slice_end(slice, *token == attachment->tag.token ? GPT_OK : GPT_STALE);
 }
 

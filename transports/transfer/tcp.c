@@ -19,6 +19,9 @@
 /* A frame is answered as a whole, so several must fit the window to keep the pipe full. */
 #define FRAME_PAYLOAD_BYTES MIB(2)
 #define SLICE_BYTES_MAX MIB(1)
+/* For less, pinning the pages and the further system calls cost more than a copy. */
+#define LEND_FRAME_BYTES_MIN (256 << 10)
+#define LEND_SLICE_BYTES_MIN (16 << 10)
 
 struct range {
     uint32_t region;
@@ -78,6 +81,8 @@ static void ask(struct stream *stream, struct slice *const *slices, size_t count
     struct frame *frame = frame_new(writes ? FRAME_WRITE : FRAME_READ, count * sizeof(struct range),
                                     writes ? count : 0);
 
+    size_t bytes = 0;
+
     for (size_t i = 0; i < count; i++) {
         struct slice *slice = slices[i];
         struct range range = { slice->remote_buffer->id, slice->length, slice->remote_offset };
@@ -86,7 +91,9 @@ static void ask(struct stream *stream, struct slice *const *slices, size_t count
         if (writes)
             frame_add(frame, local_span(slice));
         stream->unanswered[stream->asked++ % DEPTH] = slice;
+        bytes += slice->length;
     }
+    frame->lends = writes && bytes >= MAX(LEND_FRAME_BYTES_MIN, count * LEND_SLICE_BYTES_MIN);
     cable_queue(stream->cable, frame);
 }
 

@@ -105,6 +105,7 @@ struct channel {
 /* Those marked optional may be NULL. */
 struct transport_ops {
     const char *name;
+    void *context; /* for a transport of which there can be several */
 
     /* A failure leaves the other transports in service, and its text is shown as the reason. */
     bool (*install)(struct transport *transport, struct error *err);
