@@ -79,7 +79,14 @@ static bool run_confirm(void *user, const struct plan *plan)
     struct event *input =
         event_new(loop_events(engine->loop), STDIN_FILENO, EV_READ, run_hear_answer, run);
     char answer[64] = "";
+    unsigned destroying = 0;
 
+    /* The plan may have scrolled away, or gone to a file. */
+    EACH(const struct action, action, plan->actions)
+        destroying += action->destroys && !action->hold;
+    if (destroying)
+        print(stderr, COLOR_RED, "%u action%s data. ", destroying,
+              destroying == 1 ? " destroys" : "s destroy");
     print(stderr, COLOR_BOLD, "Go ahead? [y/N] ");
     event_add(input, NULL);
     while (!run->answered && !engine->interruption)
@@ -117,20 +124,26 @@ static char *holder_describe(void)
 static void billing_print(const json_object *resources, const struct cost *cost)
 {
     g_autofree char *total = cost_text(cost);
-    unsigned nodes = 0;
+    unsigned nodes = 0, foreign = 0;
 
     for (size_t i = 0; i < json_length(resources); i++) {
         const json_object *resource = json_object_array_get_idx(resources, i);
         const char *state = json_get_string(resource, "state");
 
-        nodes += str_equal(json_get_string(resource, "kind"), "node") &&
-                 !str_equal(state, "missing") && !str_equal(state, "conflict");
+        if (!str_equal(json_get_string(resource, "kind"), "node") || str_equal(state, "missing"))
+            continue;
+        if (str_equal(state, "conflict"))
+            foreign++;
+        else
+            nodes++;
     }
     if (nodes || cost->microusd)
         printf(" %u node%s may be billing, at %s; see `gpuprov status`.", nodes,
                nodes == 1 ? "" : "s", total);
-    else
+    else if (!foreign)
         printf(" Nothing is billing.");
+    if (foreign)
+        printf(" %u node%s of another owner may be billing.", foreign, foreign == 1 ? "" : "s");
 }
 
 static void run_print_ending(const struct run *run, enum verdict verdict, json_object *resources,

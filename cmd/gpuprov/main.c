@@ -1,9 +1,10 @@
 /*
  * main.c - what this program has: its commands, kinds, clouds and journal.
  */
-#include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "cmd/gpuprov/command.h"
@@ -41,7 +42,9 @@ static const struct command *command_find(const char *name)
         names[i] = commands[i]->name;
     }
     nearest = spec_nearest(name, names);
-    if (nearest)
+    if (*name == '-')
+        log_error("options go after the command, as in `gpuprov plan %s ...`", name);
+    else if (nearest)
         log_error("unknown command `%s`; did you mean `%s`?", name, nearest);
     else
         log_error("unknown command `%s`; see `gpuprov --help`", name);
@@ -74,10 +77,21 @@ static void print_as_is(const char *text)
     fputs(text, stdout);
 }
 
+/* A reader that has left, as `head` does, wanted no more. Any other loss is an error. */
+static bool output_arrived(void)
+{
+    struct pollfd output = { STDOUT_FILENO, POLLOUT };
+
+    if ((fflush(stdout) == 0 && !ferror(stdout)) ||
+        (poll(&output, 1, 0) == 1 && (output.revents & (POLLERR | POLLHUP))))
+        return true;
+    log_error("standard output could not be written, so some of it is lost");
+    return false;
+}
+
 int main(int argc, char **argv)
 {
     struct registry registry = { kinds, clouds, &sqlite_journal_ops };
-    struct error err = { 0 };
     int status;
 
     /* A closed pipe or a file-size limit must come back as an error, never end a run midway. */
@@ -87,10 +101,5 @@ int main(int argc, char **argv)
     registry_init(&registry);
     status = dispatch(&registry, argv + 1);
     registry_done(&registry);
-    if (fflush(stdout) != 0 && errno != EPIPE && status == 0) {
-        error_errno(&err, "cannot write to standard output");
-        log_error("%s", err.text);
-        return EXIT_USAGE;
-    }
-    return status;
+    return !output_arrived() && status == 0 ? EXIT_USAGE : status;
 }

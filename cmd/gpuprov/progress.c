@@ -23,6 +23,17 @@ static bool task_is_waiting(const struct task *task)
     return task->waiting && !task->outcome;
 }
 
+/* With room for a range, as in cluster/train/0..15. */
+static int address_width(const GPtrArray *tasks)
+{
+    size_t width = 0;
+
+    EACH(const struct task, task, tasks)
+        if (task_is_waiting(task))
+            width = MAX(width, strlen(task->address));
+    return (int)(width + strlen("..99"));
+}
+
 static const char *task_state_name(const struct task *task)
 {
     return task->machine->states[task->state].name;
@@ -35,14 +46,14 @@ static bool tasks_alike(const struct task *a, const struct task *b)
 }
 
 static char *row_text(const struct progress *progress, const struct task *first,
-                      const struct task *last)
+                      const struct task *last, int width)
 {
     int64_t since_ms = first->record ? first->record->since_ms : first->entered_ms;
     g_autofree char *addresses = address_range(first->address, last->address);
     g_autofree char *elapsed =
         text_duration((loop_now_ms(progress->engine->loop) - since_ms) / 1000 * 1000);
     g_autofree char *raw = g_strdup_printf(
-        "%-24s %-13s %6s  waiting for %s%s%s", addresses, task_state_name(first), elapsed,
+        "%-*s %-13s %6s  waiting for %s%s%s", width, addresses, task_state_name(first), elapsed,
         first->waiting, first->error ? ": " : "", first->error ? first->error : "");
 
     return g_strdelimit(text_printable(raw), "\n\t", ' ');
@@ -52,20 +63,22 @@ static GPtrArray *rows_collect(const struct progress *progress)
 {
     const struct plan *plan = progress->engine->plan;
     GPtrArray *rows = g_ptr_array_new_with_free_func(g_free);
+    const GPtrArray *tasks = plan ? executor_tasks(plan->executor) : NULL;
     const struct task *first = NULL, *last = NULL;
+    int width = address_width(tasks);
 
-    EACH(const struct task, task, plan ? executor_tasks(plan->executor) : NULL) {
+    EACH(const struct task, task, tasks) {
         if (!task_is_waiting(task))
             continue;
         if (first && !(tasks_alike(first, task) && address_follows(task->address, last->address))) {
-            g_ptr_array_add(rows, row_text(progress, first, last));
+            g_ptr_array_add(rows, row_text(progress, first, last, width));
             first = NULL;
         }
         first = first ? first : task;
         last = task;
     }
     if (first)
-        g_ptr_array_add(rows, row_text(progress, first, last));
+        g_ptr_array_add(rows, row_text(progress, first, last, width));
     if (!rows->len && progress->engine->activity)
         g_ptr_array_add(rows, g_strconcat("waiting for ", progress->engine->activity, NULL));
     return rows;
@@ -76,6 +89,17 @@ void progress_clear(struct progress *progress)
     if (progress->rows_drawn)
         fprintf(stderr, "\033[%uA\r\033[J", progress->rows_drawn);
     progress->rows_drawn = 0;
+}
+
+/* A terminal would put a long row's last character in its last column, and turn 1s into 1h. */
+static void row_print(const char *row, int columns)
+{
+    g_autofree char *start = NULL;
+
+    if (columns > 3 && g_utf8_strlen(row, -1) > columns)
+        start = g_utf8_substring(row, 0, columns - 3);
+    print(stderr, COLOR_CYAN, "%s%s", start ? start : row, start ? "..." : "");
+    fputc('\n', stderr);
 }
 
 /* With wrapping off, each row is one line of the screen, so the block can be taken back. */
@@ -92,7 +116,7 @@ static void progress_draw(struct progress *progress)
     progress_clear(progress);
     fputs(progress->live && rows->len ? "\033[?7l" : "", stderr);
     for (guint i = 0; i < shown; i++)
-        print_lines(stderr, COLOR_CYAN, 0, rows->pdata[i]);
+        row_print(rows->pdata[i], size.ws_col);
     if (shown < rows->len)
         fprintf(stderr, "and %u more\n", rows->len - shown);
     fputs(progress->live && rows->len ? "\033[?7h" : "", stderr);
@@ -136,6 +160,8 @@ void progress_event(struct progress *progress, const struct event *event)
 
     if (progress->live && color == COLOR_YELLOW && !event->error)
         return;
+    if (length && event->error[length - 1] == ':')
+        length--;
     progress_clear(progress);
     print(stderr, COLOR_NONE, "%s: ", event->address);
     print(stderr, color, "%s", event->to);

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/log.h"
 
@@ -38,11 +39,15 @@ struct session *remote_open(const struct registry *registry, const struct argume
     return NULL;
 }
 
-/* When the reader has gone, this program ends as any filter would, and that hangs up the call. */
+/* With nowhere to write, this program ends as any filter would, and that hangs up the call. */
 static void stream_flush(FILE *stream)
 {
-    if (fflush(stream) != 0 && errno == EPIPE && signal(SIGPIPE, SIG_DFL) != SIG_ERR)
+    if (fflush(stream) == 0 && !ferror(stream))
+        return;
+    if (errno == EPIPE && signal(SIGPIPE, SIG_DFL) != SIG_ERR)
         raise(SIGPIPE);
+    log_error("cannot write the command's output: %s", g_strerror(errno));
+    _exit(EXIT_UNREACHABLE);
 }
 
 static void leg_end_line(struct leg *leg, int index)

@@ -25,19 +25,27 @@ char *cost_text(const struct cost *cost)
     if (cost->unknown > 0 && !cost->microusd)
         return g_strdup("unknown");
     if (cost->unknown > 0)
-        return g_strdup_printf("%s/h and %d unknown prices", money, (int)cost->unknown);
+        return g_strdup_printf("%s/h and %d unknown price%s", money, (int)cost->unknown,
+                               cost->unknown == 1 ? "" : "s");
     return g_strconcat(money, "/h", cost->estimated > 0 ? " (estimated)" : "", NULL);
 }
 
-/* Lists read as they would be typed in YAML. The caller frees it. */
+/* Lists and maps read as they would be typed in YAML. The caller frees it. */
 static char *value_text(json_object *value)
 {
     GString *text;
 
     if (!value)
         return g_strdup("(none)");
-    if (json_object_is_type(value, json_type_object))
-        return g_strdup(json_text(value));
+    if (json_object_is_type(value, json_type_object)) {
+        text = g_string_new("{");
+        json_object_object_foreach(value, key, member) {
+            g_autofree char *item = value_text(member);
+
+            g_string_append_printf(text, "%s%s: %s", text->len > 1 ? ", " : "", key, item);
+        }
+        return g_string_free(g_string_append_c(text, '}'), false);
+    }
     if (!json_object_is_type(value, json_type_array))
         return g_strchomp(g_strdup(json_object_get_string(value)));
     text = g_string_new("[");
@@ -95,7 +103,7 @@ static void change_print(json_object *change, enum op op, int width)
     print(stdout, COLOR_NONE, "%*s%-*s", DETAIL_INDENT, "", width,
           json_get_string(change, "field"));
     if (strchr(before, '\n') || strchr(after, '\n') ||
-        (old && strlen(before) + strlen(after) > 70)) {
+        (old && op != OP_DELETE && strlen(before) + strlen(after) > 70)) {
         g_auto(GStrv) old_lines = value_lines(op == OP_CREATE ? NULL : old);
         g_auto(GStrv) new_lines = value_lines(new);
         unsigned removed = lines_print(old_lines, new_lines, '-', indent, true);
@@ -104,9 +112,12 @@ static void change_print(json_object *change, enum op op, int width)
             puts("(its lines are reordered or repeated)");
         return;
     }
-    if (op != OP_CREATE)
-        print(stdout, COLOR_NONE, "%s -> ", before);
-    print(stdout, COLOR_NONE, "%s", after);
+    if (op == OP_DELETE || op == OP_CLEANUP)
+        print(stdout, COLOR_NONE, "%s", before);
+    else if (op == OP_CREATE)
+        print(stdout, COLOR_NONE, "%s", after);
+    else
+        print(stdout, COLOR_NONE, "%s -> %s", before, after);
     if (op == OP_REPLACE)
         print(stdout, COLOR_RED, "  # forces replacement");
     putchar('\n');
@@ -115,14 +126,18 @@ static void change_print(json_object *change, enum op op, int width)
 static void price_print(const struct action *action, guint count, int width)
 {
     struct cost each = action->cost;
-    const char *verb = each.microusd < 0 || each.unknown < 0 ? "saves" : "costs";
+    bool saves = each.unknown ? each.unknown < 0 && action->op != OP_REPLACE : each.microusd < 0;
     g_autofree char *text = NULL;
 
-    if (!each.microusd && !each.unknown)
+    if ((!each.microusd && !each.unknown) || (each.unknown && action->hold))
         return;
-    each = (struct cost){ ABS(each.microusd), ABS(each.estimated), ABS(each.unknown) };
+    /* A replacement's cost is a difference, which is unknown if either price is. */
+    each = (struct cost){ each.unknown ? 0 : ABS(each.microusd), ABS(each.estimated),
+                          ABS(each.unknown) };
     text = cost_text(&each);
-    print(stdout, COLOR_NONE, "%*s%-*s%s%s\n", DETAIL_INDENT, "", width, verb, text,
+    print(stdout, COLOR_NONE, "%*s%-*s%s%s%s\n", DETAIL_INDENT, "", width,
+          saves ? "saves" : "costs", text,
+          action->op == OP_REPLACE && !saves && !each.unknown ? " more" : "",
           count > 1 && !each.unknown ? " for each node" : "");
 }
 
@@ -243,7 +258,8 @@ static void held_print(const struct action *action, const char *addresses, guint
 {
     /* What failed has been reported as that. */
     if (action->hold && action->hold != HOLD_FAILED)
-        log_error("%s %s is held: %s", op_name(action->op), addresses, action->hold_reason);
+        log_error("%s %s (%s) is held: %s", op_name(action->op), addresses, action->reason,
+                  action->hold_reason);
 }
 
 void plan_print_held(const struct plan *plan)

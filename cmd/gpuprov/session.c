@@ -98,12 +98,21 @@ static bool session_check_spelling(const struct session *session, struct error *
     return true;
 }
 
+/*
+ * Neither a `~` that cron or systemd left unexpanded nor a relative XDG_STATE_HOME, which the XDG
+ * specification says to ignore, may give each working directory a journal of its own.
+ */
 static char *home_find(void)
 {
     const char *home = g_getenv("GPUPROV_HOME");
 
-    return home && *home ? g_canonicalize_filename(home, NULL)
-                         : g_build_filename(g_get_user_state_dir(), "gpuprov", NULL);
+    if (home && g_str_has_prefix(home, "~/"))
+        return g_build_filename(g_get_home_dir(), home + 2, NULL);
+    if (home && *home)
+        return g_canonicalize_filename(home, NULL);
+    if (g_path_is_absolute(g_get_user_state_dir()))
+        return g_build_filename(g_get_user_state_dir(), "gpuprov", NULL);
+    return g_build_filename(g_get_home_dir(), ".local/state/gpuprov", NULL);
 }
 
 static bool session_open(struct session *session, const struct arguments *arguments, bool to_write,

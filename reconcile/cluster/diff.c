@@ -57,13 +57,21 @@ static void draft_clear_first(struct draft *draft, const struct node *node, stru
 static void draft_teardown(struct draft *draft, struct node *node, struct action from,
                            enum teardown_way way)
 {
+    bool own_host = node->place->provider->ops->features & CLOUD_OWN_HOSTS;
+    g_autoptr(json_object) changes = json_object_new_array();
     struct action *action;
 
+    /* A rank does not say which of the user's machines loses its work directory. */
+    if (own_host && node->instance_id)
+        change_add(changes, "host", json_object_new_string(node->instance_id), NULL);
+    from.changes = changes;
     from.subject = node->record.key;
-    node_cost(node, &from.cost, -1);
+    if (way != TEARDOWN_FORGET)
+        node_cost(node, &from.cost, -1);
     action = draft_action(draft, node->record.address, from);
     if (!action->hold) {
         action->task = draft_remove(draft, teardown_task(node, way));
+        task_after(own_host ? draft->vacated : NULL, action->task);
         draft->members_change |= node->record.stored;
     }
     draft->keeps_nodes |= action->hold;
@@ -74,11 +82,11 @@ static const char *surplus_reason(const struct draft *draft, const struct node *
 {
     const struct cluster *cluster = draft->cluster;
 
+    if (draft->engine->options.goal == GOAL_NOTHING)
+        return "the project is being destroyed";
     if (!node->record.stored)
         return plan_text(draft->plan, "%s is not in the journal, and the spec has no room for it",
                          node->instance_id);
-    if (draft->engine->options.goal == GOAL_NOTHING)
-        return "the project is being destroyed";
     if (!cluster->want)
         return "the cluster is no longer in the spec";
     if (node->identity.rank < cluster->size)
@@ -157,19 +165,29 @@ static void draft_foreign(struct draft *draft, struct node *node)
                                                 "owner %s adopted it; it is left running", owner) },
             TEARDOWN_FORGET);
     } else if (draft->cluster->want || node->record.stored) {
+        const char *fix = draft->cluster->want
+                              ? "take it over with --adopt, or use another project name"
+                              : "remove it with `destroy --adopt --target`, or declare it and "
+                                "`apply --adopt`";
+
         draft->keeps_nodes = true;
         draft_action(draft, node->record.address,
                      (struct action){ OP_ADOPT, .reason = reason, .hold = HOLD_REFUSED,
-                                      .hold_reason = "take it over with --adopt, or use another "
-                                                     "project name" });
+                                      .hold_reason = fix });
     } else {
         g_ptr_array_add(draft->plan->warnings,
-                        g_strdup_printf("%s is left alone: %s", node->record.address, reason));
+                        g_strdup_printf("%s is left alone: %s; `destroy --adopt` would remove it",
+                                        node->record.address, reason));
     }
 }
 
 static void draft_removal(struct draft *draft, struct node *node)
 {
+    if (node->role != ROLE_UNSEEN &&
+        addresses_cover(draft->engine->options.forget, node->record.address))
+        g_ptr_array_add(draft->plan->warnings,
+                        g_strdup_printf("--forget passes over %s, which its provider can see",
+                                        node->record.address));
     switch (node->role) {
     case ROLE_LEAVING:
         draft_teardown(draft, node, (struct action){ OP_CLEANUP, .reason = leaving_reason(node) },
@@ -248,11 +266,15 @@ static void clearing_free(void *actions)
         g_ptr_array_unref(actions);
 }
 
-static void cluster_diff(struct cluster *cluster, struct plan *plan)
+static void cluster_diff(struct cluster *cluster, struct plan *plan, struct task *vacated)
 {
     const struct engine *engine = cluster->fleet->engine;
     g_autoptr(GPtrArray) clearing = g_ptr_array_new_with_free_func(clearing_free);
-    struct draft draft = { plan, cluster, engine, .clearing = clearing,
+    struct draft draft = { plan,
+                           cluster,
+                           engine,
+                           .vacated = vacated,
+                           .clearing = clearing,
                            .first_action = plan->actions->len };
     bool builds = cluster->want && !cluster_has_conflict(cluster);
 
@@ -297,6 +319,7 @@ static void place_diff(const struct place *place, struct plan *plan)
 void fleet_diff(void *state, struct plan *plan)
 {
     struct fleet *fleet = state;
+    struct task *vacated = executor_add(plan->executor, &(struct task){ 0 });
     struct cost cost;
 
     EACH(struct cluster, cluster, fleet->clusters)
@@ -309,6 +332,6 @@ void fleet_diff(void *state, struct plan *plan)
         place_diff(place, plan);
     EACH(struct cluster, cluster, fleet->clusters)
         if (engine_targets(fleet->engine, cluster->record.address, true))
-            cluster_diff(cluster, plan);
+            cluster_diff(cluster, plan, vacated);
     sweep_diff(fleet, plan);
 }

@@ -12,6 +12,7 @@ struct draft {
     bool protected;
     struct task *record;  /* stores the spec, before anything is built */
     struct task *removed; /* a gate: the nodes that go before any launch have gone, or leaked */
+    struct task *vacated; /* a gate for all clusters: the same, for nodes on own hosts */
     struct task *launch;
     GPtrArray *clearing; /* by rank: NULL, or the actions that must be done before its launch */
     guint first_action;  /* the index in the plan of the cluster's first */

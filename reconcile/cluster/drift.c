@@ -243,10 +243,13 @@ void draft_drift(struct draft *draft)
     if (cluster->applied)
         settings_changes(cluster, changes, draft->replacing);
     spec_changes = json_length(changes);
-    EACH(struct node, node, cluster->nodes)
+    EACH(struct node, node, cluster->nodes) {
         if ((node->role == ROLE_MEMBER || node->role == ROLE_OUTDATED) &&
             engine_targets(draft->engine, node->record.address, false))
             drift_node(&drift, node, protect, setup_digest);
+        else if (!protect && node_protects(node)) /* Or a node that is to go could never go. */
+            g_ptr_array_add(untagged, node);
+    }
     drift_firewalls(&drift);
     reason = drift_reason(&drift, spec_changes);
     if (reason)

@@ -154,7 +154,7 @@ struct place *place_get(struct fleet *fleet, struct provider *provider, const ch
     str_set(&place->region, region);
     place->fleet = fleet;
     place->provider = provider;
-    place->label = g_strjoin(" ", provider->name, region, NULL);
+    place->label = g_strjoin(" ", provider->name, place->region, NULL);
     place->provider_is_declared = provider_is_declared(&fleet->engine->options, provider);
     place->known = fleet->engine->options.trust_journal;
     place->ids = g_ptr_array_new_with_free_func(g_free);

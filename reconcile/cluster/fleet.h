@@ -224,6 +224,8 @@ const struct candidate *node_fit(const struct node *node, json_object *changes);
 /* Whether a resource that carries this identity is ours, or is being adopted. */
 bool fleet_owns(const struct fleet *fleet, const struct identity *identity);
 /* By the journal or by a tag; and what this apply should leave it as. */
+/* Whether the node carries the tag that protects its whole cluster. */
+bool node_protects(const struct node *node);
 bool cluster_is_protected(const struct cluster *cluster);
 bool cluster_should_protect(const struct cluster *cluster);
 /* Why a node cannot be seen. */

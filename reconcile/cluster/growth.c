@@ -47,7 +47,7 @@ static const char *vacancy_reason(const struct draft *draft, int64_t rank)
     const struct cluster *cluster = draft->cluster;
 
     if (cluster->holders[rank])
-        return "an interrupted launch resumes";
+        return "its launch has begun and not ended";
     if (draft->clearing->pdata[rank])
         return "it takes the place of a node that is gone";
     if (!cluster_members(draft->cluster)->len)
@@ -183,7 +183,7 @@ static void growth_launch(struct growth *growth)
     draft->launch = draft_build(draft, launch_task(cluster, g_array_ref(growth->ranks)));
     draft->members_change = true;
     if (cluster_uses_own_hosts(cluster))
-        task_after(draft->launch, draft->removed);
+        task_after(draft->launch, draft->vacated);
     for (guint i = 0; i < growth->actions->len; i++) {
         struct action *action = growth->actions->pdata[i];
         int64_t rank = g_array_index(growth->ranks, int64_t, i);

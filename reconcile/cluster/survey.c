@@ -143,18 +143,20 @@ bool fleet_owns(const struct fleet *fleet, const struct identity *identity)
            (cluster && cluster->want && engine_targets(engine, cluster->record.address, false));
 }
 
+bool node_protects(const struct node *node)
+{
+    const struct instance *instance;
+
+    return node->role != ROLE_FOREIGN && node_presence(node, &instance) == PRESENCE_PRESENT &&
+           instance && instance->identity.protect && !node->launching && !node->doomed;
+}
+
 bool cluster_is_protected(const struct cluster *cluster)
 {
-    if (cluster->protect)
-        return true;
-    EACH(const struct node, node, cluster->nodes) {
-        const struct instance *instance;
-
-        if (node->role != ROLE_FOREIGN && node_presence(node, &instance) == PRESENCE_PRESENT &&
-            instance && instance->identity.protect && !node->launching && !node->doomed)
+    EACH(const struct node, node, cluster->nodes)
+        if (node_protects(node))
             return true;
-    }
-    return false;
+    return cluster->protect;
 }
 
 bool cluster_should_protect(const struct cluster *cluster)

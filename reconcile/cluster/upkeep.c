@@ -138,7 +138,8 @@ static struct step tag_settle(struct task *task, struct future *call)
         str_set(&node->identity.owner, node->cluster->fleet->engine->owner);
         json_object_put(node->identity.labels);
         node->identity.labels = json_object_get(node->cluster->want->labels);
-        node_touch(node);
+        if (node->record.stored)
+            node_touch(node);
         ledger_note(node->cluster->fleet->ledger, task->address, NULL, "tagged", NULL);
     }
     return upkeep_settle(task, call);

@@ -60,6 +60,16 @@ class Hosts(UserTest):
         self.assertEqual(self.home_files(), ["thesis.tex"])
         wait_until(lambda: not processes_in(self.sshd.home), "the agents to end")
 
+    def test_a_renamed_cluster_takes_the_hosts_that_the_old_one_leaves(self):
+        self.declare()
+        self.user.run("apply")
+        spec = self.user.directory / "gpuprov.yaml"
+        spec.write_text(spec.read_text().replace('"gpu"', '"big"'))
+        self.assertRegex(self.user.run("plan").stdout,
+                         f"delete cluster/gpu/2: .*\n +host +{self.sshd.logins[2]}\n")
+        self.user.run("apply", "--yes")
+        self.assertEqual(self.states(), {f"cluster/big/{rank}": "ready" for rank in range(3)})
+
     def test_an_outage_deletes_and_forgets_nothing(self):
         self.declare({"nodes": 1}, hosts=self.sshd.logins[:1])
         self.user.run("apply")

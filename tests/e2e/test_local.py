@@ -1,4 +1,5 @@
 """The real programs on the local provider."""
+import fcntl
 import json
 import os
 import pathlib
@@ -6,7 +7,9 @@ import pty
 import select
 import shutil
 import signal
+import struct
 import subprocess
+import termios
 import time
 
 from tests.support.lifecycle import UserTest, processes_in
@@ -87,10 +90,35 @@ class Lifecycle(LocalTest):
         self.user.run("apply")
         before = self.ids()
         (self.user.state / "journal.db").unlink()
-        self.assertIn("--adopt", self.user.run("apply", "--yes", status=2).stderr)
+        refused = self.user.run("apply", "--yes", status=2)
+        self.assertIn("--adopt", refused.stderr)
+        self.assertIn("Not converged. 2 nodes of another owner may be billing.", refused.stdout)
+        self.assertIn("destroy --adopt", self.user.run("destroy", "--yes").stderr)
         self.user.run("apply", "--adopt")
         self.assert_settled()
         self.assertEqual(self.ids(), before)
+
+    def test_protect_is_lifted_from_nodes_that_are_to_go(self):
+        for loses_journal in False, True:
+            spec = {"project": "demo", "owner": "ci", "clusters": {"dev": {"provider": "local"}}}
+            spec["clusters"]["dev"].update(nodes=2, protect=True)
+            self.user.write(json.dumps(spec))
+            self.user.run("apply")
+            before = self.ids()
+            if loses_journal:
+                (self.user.state / "journal.db").unlink()
+            spec["clusters"]["dev"].update(nodes=1, protect=False)
+            self.user.write(json.dumps(spec))
+            self.assertIn("apply again", self.user.run("apply", "--yes", status=2).stderr)
+            self.assertEqual(self.ids(), before)
+            self.user.run("apply", "--yes")
+            self.assertEqual(self.ids(), before[:1])
+
+    def test_forget_says_that_it_keeps_a_node_that_can_be_seen(self):
+        self.declare(1)
+        self.user.run("apply")
+        self.assertIn("passes over cluster/dev/0", self.user.run("apply", "-y", "--forget", "dev").stderr)
+        self.assert_settled()
 
     def test_the_quickstart_script(self):
         out = subprocess.run([ROOT / "scripts/quickstart", BUILD / "gpuprov"], cwd=ROOT, text=True,
@@ -150,6 +178,20 @@ class Exec(LocalTest):
         self.assertIn("[0] e\n", failed.stderr)
         self.assertIn("it has dev (2 nodes)", self.user.run("exec", "deb", "--", "true", status=1).stderr)
 
+    def test_output_that_cannot_be_written_is_an_error(self):
+        self.declare(1)
+        self.user.run("apply")
+        with open("/dev/full", "w") as full:
+            for command in "echo hi", "yes":
+                failed = self.user.run("exec", "dev", "--", command, stdout=full, status=255, seconds=20)
+                self.assertIn("No space left", failed.stderr)
+            for command in "schema", "status", "ssh-config":
+                self.assertIn("standard output", self.user.run(command, stdout=full, status=1).stderr)
+        gone, pipe = os.pipe()
+        self.addCleanup(os.close, pipe)
+        os.close(gone)
+        self.assertEqual(self.user.run("schema", stdout=pipe).stderr, "")
+
 
 class Interruptions(LocalTest):
     def test_a_second_run_is_told_who_holds_the_project(self):
@@ -194,10 +236,11 @@ class Interruptions(LocalTest):
 
 
 class Terminal(LocalTest):
-    def converse(self, answer, *args):
+    def converse(self, answer, *args, columns=100):
         """Runs on a terminal, answers the question, and gives the exit status and the screen."""
         ours, theirs = pty.openpty()
         self.addCleanup(os.close, ours)
+        fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
         process = self.user.start(*args, stdin=theirs, stdout=theirs, stderr=theirs)
         self.addCleanup(process.kill)
         os.close(theirs)
@@ -223,8 +266,14 @@ class Terminal(LocalTest):
         status, screen = self.converse(b"\n", "apply")
         self.assertEqual((status, len(self.ids())), (2, 2))
         self.assertIn("- delete cluster/dev/1", screen)
+        self.assertIn("1 action destroys data. Go ahead?", screen)
         self.assertNotRegex(screen, r"\033\[\d+m")
         self.assertEqual((self.converse(b"y\n", "apply")[0], len(self.ids())), (0, 1))
+
+    def test_rows_are_cut_to_a_narrow_screen(self):
+        self.declare(setup="sleep 1")
+        self.assertRegex(self.converse(None, "apply", "--no-color", columns=50)[1],
+                         r"cluster/dev/0\.\.1 .{30}\.\.\.\r\n")
 
     def test_json_is_one_event_a_line(self):
         self.declare(1)

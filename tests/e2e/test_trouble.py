@@ -28,9 +28,16 @@ class Usage(UserTest):
                               (["apply", "--timeout", "5"], "5m"), (["apply", "--frob"], "--frob"),
                               (["apply", "--target", "cluster/deb"], "nothing at cluster/deb"),
                               (["apply", "--approve", "all"], "--approve takes"),
+                              (["-f", "x.yaml", "plan"], "after the command"),
                               (["plan", "-f", "none.yaml"], "none.yaml")]:
             self.assertIn(message, self.user.run(*args, status=1).stderr)
         self.assertEqual(self.ids(), [])
+
+    def test_the_journal_does_not_depend_on_the_working_directory(self):
+        self.user.env.update(GPUPROV_HOME="~/kept", XDG_STATE_HOME="relative")
+        self.assertIn(f" {self.user.directory}/kept ", self.user.run("status", status=1).stderr)
+        del self.user.env["GPUPROV_HOME"]
+        self.assertIn(f" {self.user.directory}/.local/state/gpuprov ", self.user.run("status", status=1).stderr)
 
     def test_init_writes_a_valid_file_once(self):
         self.user.run("init")

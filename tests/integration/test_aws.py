@@ -47,6 +47,32 @@ class Aws(UserTest):
         self.user.run("destroy", "--yes")
         self.assertEqual(self.moto.everything(), [])
 
+    def test_a_slash_makes_no_other_endpoint(self):
+        self.apply("nodes: 1")
+        self.user.env["AWS_ENDPOINT_URL"] += "/"
+        self.assert_settled()
+
+    def test_forgetting_moves_nodes_to_another_endpoint_of_their_account(self):
+        self.apply("nodes: 2")
+        before = self.ranks()
+        self.user.env["AWS_ENDPOINT_URL"] = self.moto.direct_url
+        self.assertNotIn("saves", self.user.run("apply", "--yes", "--forget", "train").stdout)
+        self.assertEqual(self.ranks(), before)
+
+    def test_a_region_that_only_the_journal_knows_is_named(self):
+        self.apply("regions: us-west-2")
+        self.user.write(SPEC % "nodes: 1")
+        self.user.env["AWS_SECRET_ACCESS_KEY"] = "wrong"
+        self.assertIn("aws us-west-2 could not be read", self.user.run("plan", status=1).stderr)
+
+    def test_the_plan_prices_a_replacement_as_a_difference(self):
+        self.user.write(SPEC.replace("H100:8", "T4") % "nodes: 1")
+        self.user.run("apply")
+        self.user.write(SPEC % "ports: [{port: 443, from: 10.0.0.0/8}]")
+        plan = self.user.run("plan").stdout
+        self.assertRegex(plan, r"costs +\$54\.51/h more")
+        self.assertIn("[{port: 443, from: [10.0.0.0/8]}]", plan)
+
     def test_lifecycle(self):
         self.user.write(SPEC % "nodes: 2")
         self.assertIn("create", dict(self.user.actions()))

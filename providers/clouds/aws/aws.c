@@ -20,11 +20,13 @@ static const struct schema aws_schema = {
     .fields = aws_fields,
 };
 
+/* The journal compares it, and a slash at the end makes no other endpoint. */
 static char *aws_endpoint(const struct provider *provider)
 {
     AUTO(aws_config) config = aws_config_new(provider);
+    const char *url = aws_config_endpoint(config, AWS_EC2);
 
-    return g_strdup(aws_config_endpoint(config, AWS_EC2));
+    return url ? g_strndup(url, strlen(url) - g_str_has_suffix(url, "/")) : NULL;
 }
 
 static void aws_default_regions(const struct provider *provider, const struct candidate *candidate,
