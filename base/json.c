@@ -72,6 +72,28 @@ size_t json_length(const json_object *array)
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
+json_object *json_at(const json_object *array, size_t index)
+{
+    return index < json_length(array) ? json_object_array_get_idx(array, index) : NULL;
+}
+
+json_object *error_to_json(const struct error *err)
+{
+    json_object *failure = json_object_new_object();
+
+    json_set_string(failure, "kind", error_kind_name(err->kind));
+    json_set_string(failure, "text", err->text);
+    return failure;
+}
+
+bool error_from_json(struct error *err, const json_object *from)
+{
+    const char *text = json_get_string(from, "text");
+
+    return error_set(err, error_kind_from_name(json_get_string(from, "kind")), "%s",
+                     text ? text : "the agent gave no reason");
+}
+
 json_object *json_string_or_null(const char *text)
 {
     return text ? json_object_new_string(text) : NULL;

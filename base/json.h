@@ -27,6 +27,12 @@ bool json_get_bool(const json_object *parent, const char *key);
 /* The member if it is an object, else an empty one, so that it can always be iterated. */
 json_object *json_get_object(const json_object *parent, const char *key);
 size_t json_length(const json_object *array);
+/* NULL past the end. */
+json_object *json_at(const json_object *array, size_t index);
+/* Visits each element of an array, which may be NULL, up to any null. */
+#define EACH_JSON(item, array)                                                                     \
+    for (size_t item##_index = 0, item##_go = 1; item##_go; item##_go = 0)                         \
+        for (json_object * item; (item = json_at(array, item##_index)) != NULL; item##_index++)
 
 json_object *json_string_or_null(const char *text);
 /* An array, from a GPtrArray of strings that may be NULL. */
@@ -38,6 +44,10 @@ void json_set(json_object *parent, const char *key, json_object *value);
 void json_set_string(json_object *parent, const char *key, const char *value);
 void json_set_int(json_object *parent, const char *key, int64_t value);
 void json_set_bool(json_object *parent, const char *key, bool value);
+
+/* As {"kind", "text"}, and back. Reading returns false. */
+json_object *error_to_json(const struct error *err);
+bool error_from_json(struct error *err, const json_object *from);
 
 enum member_type {
     MEMBER_STRING, /* char *, owned */

@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "reconcile/agent/lifecycle.h"
+#include "reconcile/agent/worker/process.h"
 
 #define EXIT_USAGE 2
 #define EXIT_NO_AGENT 3
@@ -25,6 +26,7 @@ static const struct {
     { "probe", lifecycle_probe },
     { "launch", lifecycle_launch },
     { "supervise", lifecycle_supervise },
+    { "link", worker_main },
 };
 
 static int usage(FILE *out, int status)

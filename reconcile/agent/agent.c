@@ -8,6 +8,7 @@
 #include "reconcile/agent/command.h"
 #include "reconcile/agent/config.h"
 #include "reconcile/agent/home.h"
+#include "reconcile/agent/links.h"
 #include "reconcile/agent/setup.h"
 
 static bool agent_hello(struct agent *agent, struct rpc_request *request, json_object *params,
@@ -24,6 +25,7 @@ static bool agent_hello(struct agent *agent, struct rpc_request *request, json_o
     if (setup)
         json_set(result, "setup", setup);
     json_set_string(result, "work", agent->work);
+    json_set(result, "links", links_describe(agent));
     rpc_request_reply(request, result);
     return true;
 }
@@ -34,6 +36,9 @@ static const struct {
 } methods[] = {
     { "hello", agent_hello }, { "facts", agent_facts }, { "configure", agent_configure },
     { "setup", agent_setup }, { "logs", agent_logs },   { "exec", agent_exec },
+    { "link_set", agent_link_set }, { "link_remove", agent_link_remove },
+    { "link_status", agent_link_status }, { "link_probe", agent_link_probe },
+    { "link_sync", agent_link_sync }, { "link_tunnel", agent_link_tunnel },
 };
 
 static bool agent_dispatch(void *agent, struct rpc_request *request, const char *method,
@@ -91,9 +96,14 @@ static bool agent_listen(struct agent *agent, struct error *err)
         event_add(signals[i], NULL);
     server =
         rpc_server_new(agent->loop, agent->home, agent->account->uid, agent_dispatch, agent, err);
-    while (server && !agent->ending)
-        loop_turn(agent->loop);
-    rpc_server_free(server);
+    if (server) {
+        rpc_server_on_hangup(server, links_hung_up);
+        links_resume(agent);
+        while (!agent->ending)
+            loop_turn(agent->loop);
+        rpc_server_free(server);
+        links_forget(agent);
+    }
     commands_forget(agent);
     for (size_t i = 0; i < G_N_ELEMENTS(signals); i++)
         event_free(signals[i]);

@@ -19,6 +19,7 @@ struct agent {
     struct error config_fault; /* why it cannot */
     char **env;                /* what the user's commands get */
     GQueue commands;
+    GHashTable *links; /* by name */
     bool ending;
 };
 

@@ -11,6 +11,7 @@
 
 #include "reconcile/agent/child.h"
 #include "reconcile/agent/home.h"
+#include "reconcile/agent/links.h"
 
 #define CHUNK_BYTES 65536
 #define STREAM_COUNT 3
@@ -209,6 +210,8 @@ void commands_reap(struct agent *agent)
 
         if (found)
             command_exited(found->data, child_status(status));
+        else
+            links_reaped(agent, pid, child_status(status));
     }
 }
 

@@ -75,6 +75,7 @@ char **config_environment(const json_object *config, const char *home, char **ba
         json_object_object_foreach(map, name, value)
             variable_set(variables, name, g_strdup(json_object_get_string(value)));
     }
+    variable_set(variables, "GPUPROV_LINKS", home_path(home, HOME_LINKS));
     if (config)
         cluster_variables_set(variables, config, home);
     g_tree_foreach(variables, variable_collect, collected);

@@ -17,6 +17,7 @@
 #define HOME_CONFIG "config.json"
 #define HOME_HOSTFILE "hostfile"
 #define HOME_SSH "ssh"
+#define HOME_LINKS "links"
 #define HOME_SETUP "setup.json"
 #define HOME_SETUP_SCRIPT "setup.sh"
 #define HOME_SETUP_STATUS "setup.status"

@@ -29,6 +29,19 @@ const char *node_host(const struct node *node)
     return private ? node->access.private_address : node->access.public_address;
 }
 
+struct node_network node_network(const struct node *node)
+{
+    return (struct node_network){
+        .engine = node->cluster->fleet->engine,
+        .private_address = node->access.private_address,
+        .public_address = node->access.public_address,
+        .dialled = node_host(node),
+        .reported = json_object_get_string(json_at(json_get(node->facts, "addresses"), 0)),
+        .site = node->place->record.key,
+        .fabric = node->identity.fabric,
+    };
+}
+
 static void fleet_make_key(struct fleet *fleet)
 {
     if (!fleet->private_key)

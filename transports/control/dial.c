@@ -11,6 +11,9 @@
  */
 #include "transports/control/dial.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include "base/text.h"
 #include "transports/control/rpc.h"
 #include "transports/control/ssh_target.h"
@@ -71,6 +74,8 @@ static void request_free(struct request *request)
     timer_cancel(&request->deadline);
     g_free((char *)request->call.method);
     json_object_put(request->call.params);
+    if (request->call.socket > 0)
+        close(request->call.socket);
     g_free(request);
 }
 
@@ -322,6 +327,7 @@ struct future *dialer_call(struct dialer *dialer, const struct agent_address *ad
     };
     request->call.method = g_strdup(call->method);
     request->call.params = NULL;
+    request->call.socket = call->socket ? fcntl(call->socket, F_DUPFD_CLOEXEC, 1) : 0;
     if (call->params)
         json_object_deep_copy(call->params, &request->call.params, NULL);
     if (call->timeout_ms > 0)

@@ -2,12 +2,13 @@
 
 #include <errno.h>
 #include <event2/event.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/text.h"
-#include "transports/control/rpc_wire.h"
+#include "transports/control/rpc_splice.h"
 
 struct rpc_client {
     struct loop *loop;
@@ -25,6 +26,7 @@ struct call {
     struct timer *deadline;
     struct event *input; /* NULL unless standard input is being forwarded */
     int64_t credit;
+    struct splice *stream; /* NULL unless it has a socket */
 };
 
 /* Takes the result, or else fails with err. */
@@ -36,6 +38,7 @@ static void call_end(struct call *call, json_object *result, const struct error 
         future_reject(call->future, err);
     g_tree_remove(call->client->calls, GUINT_TO_POINTER(call->id));
     g_clear_pointer(&call->input, event_free);
+    splice_free(call->stream);
     timer_cancel(&call->deadline);
     g_free(call);
 }
@@ -81,10 +84,8 @@ static void call_forward_input(evutil_socket_t fd, short what, void *arg)
 static void failure_read(const struct frame *frame, struct error *err)
 {
     g_autoptr(json_object) failure = json_parse(frame->data, (gssize)frame->length, err);
-    const char *text = json_get_string(failure, "text");
 
-    error_set(err, error_kind_from_name(json_get_string(failure, "kind")), "%s",
-              text ? text : "the agent gave no reason");
+    error_from_json(err, failure);
 }
 
 static bool client_frame(void *arg, const struct frame *frame, struct error *err)
@@ -103,6 +104,8 @@ static bool client_frame(void *arg, const struct frame *frame, struct error *err
         return true; /* It ran out of time while this was on its way. */
     if (frame->type == FRAME_RESULT) {
         call_end(call, json_parse(frame->data, (gssize)frame->length, err), err);
+    } else if (call->stream && (frame->type == FRAME_OUTPUT || frame->type == FRAME_CREDIT)) {
+        return splice_take(call->stream, frame, err);
     } else if (frame->type == FRAME_OUTPUT || frame->type == FRAME_ERRORS) {
         if (call->asked.on_output)
             call->asked.on_output(call->asked.arg, frame->type, frame->data, frame->length);
@@ -157,24 +160,43 @@ bool rpc_client_alive(const struct rpc_client *client)
     return client->wire != NULL;
 }
 
+void rpc_client_cancel(struct rpc_client *client, const struct future *answer)
+{
+    for (GTreeNode *node = g_tree_node_first(client->calls); node; node = g_tree_node_next(node)) {
+        struct call *call = g_tree_node_value(node);
+
+        if (call->future != answer)
+            continue;
+        wire_send(client->wire, FRAME_CANCEL, call->id, NULL, 0);
+        call_end(call, NULL, &(struct error){ ERR_CANCELLED, "the call was cancelled" });
+        return;
+    }
+}
+
 struct future *rpc_client_call(struct rpc_client *client, const struct agent_call *asked)
 {
     g_autoptr(json_object) message = json_object_new_object();
     struct error err = { 0 };
     struct call *call;
     const char *text;
+    int fd;
 
     if (!client->wire)
         return future_failed(client->loop, &client->why);
     json_set_string(message, "method", asked->method);
     if (asked->params)
         json_set(message, "params", json_object_get(asked->params));
-    if (asked->forward_input)
+    if (asked->forward_input || asked->socket)
         json_set_bool(message, "input", true);
     text = json_text(message);
     if (strlen(text) > WIRE_PAYLOAD_MAX) {
         error_set(&err, ERR_INVALID, "the %s call is larger than the limit of %d MiB",
                   asked->method, (int)(WIRE_PAYLOAD_MAX / MIB(1)));
+        return future_failed(client->loop, &err);
+    }
+    fd = asked->socket ? fcntl(asked->socket, F_DUPFD_CLOEXEC, 1) : 0;
+    if (fd < 0) {
+        error_errno(&err, "cannot keep the socket of the %s call", asked->method);
         return future_failed(client->loop, &err);
     }
 
@@ -191,6 +213,8 @@ struct future *rpc_client_call(struct rpc_client *client, const struct agent_cal
     wire_send(client->wire, FRAME_CALL, call->id, text, strlen(text));
     if (asked->timeout_ms > 0)
         call->deadline = loop_after(client->loop, asked->timeout_ms, call_expire, call);
+    if (fd)
+        call->stream = splice_new(client->loop, fd, client->wire, call->id, FRAME_INPUT, NULL, NULL);
     if (asked->forward_input) {
         call->input =
             event_new(loop_events(client->loop), STDIN_FILENO, EV_READ, call_forward_input, call);

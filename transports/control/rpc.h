@@ -20,6 +20,8 @@ DEFINE_AUTO(rpc_client)
  * stream ends or time runs out. A timeout_ms of 0 is no bound, and `install` is not looked at.
  */
 struct future *rpc_client_call(struct rpc_client *client, const struct agent_call *asked);
+/* Ends the call that gave this future, here and at the agent, unless it has ended. */
+void rpc_client_cancel(struct rpc_client *client, const struct future *answer);
 /* False once the stream is known to have ended. */
 bool rpc_client_alive(const struct rpc_client *client);
 

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "transports/control/rpc_wire.h"
+#include "transports/control/rpc_splice.h"
 
 #define ACCEPT_PAUSE_MS 100
 
@@ -17,6 +17,7 @@ struct rpc_server {
     uid_t owner;
     rpc_dispatch dispatch;
     void *service;
+    void (*hung_up)(void *service, const void *caller);
     struct event *acceptable;
     struct timer *pause;
     GQueue connections;
@@ -36,7 +37,14 @@ struct rpc_request {
     int64_t credit;
     struct rpc_watcher watcher;
     void *arg;
+    struct splice *stream;
 };
+
+static void request_free(void *request)
+{
+    splice_free(((struct rpc_request *)request)->stream);
+    g_free(request);
+}
 
 static struct rpc_request *request_find(const struct connection *connection, uint32_t id)
 {
@@ -65,12 +73,9 @@ static void request_drained(struct rpc_request *request)
 
 static void failure_send(struct wire *wire, uint32_t id, const struct error *err)
 {
-    g_autoptr(json_object) failure = json_object_new_object();
-    const char *text;
+    g_autoptr(json_object) failure = error_to_json(err);
+    const char *text = json_text(failure);
 
-    json_set_string(failure, "kind", error_kind_name(err->kind));
-    json_set_string(failure, "text", err->text);
-    text = json_text(failure);
     wire_send(wire, FRAME_FAILURE, id, text, strlen(text));
 }
 
@@ -112,6 +117,24 @@ bool rpc_request_congested(const struct rpc_request *request)
     return wire_congested(request->connection->wire);
 }
 
+const void *rpc_request_caller(const struct rpc_request *request)
+{
+    return request->connection;
+}
+
+static void request_stream_ended(void *request)
+{
+    rpc_request_reply(request, NULL);
+}
+
+void rpc_request_splice(struct rpc_request *request, int fd, bool alone)
+{
+    struct connection *connection = request->connection;
+
+    request->stream = splice_new(connection->server->loop, fd, connection->wire, request->id,
+                                 FRAME_OUTPUT, alone ? request_stream_ended : NULL, request);
+}
+
 bool rpc_request_has_input(const struct rpc_request *request)
 {
     return request->has_input;
@@ -148,6 +171,11 @@ static bool connection_frame(void *arg, const struct frame *frame, struct error 
 
     if (frame->type == FRAME_CALL && frame->id && !request) {
         connection_call(connection, frame);
+    } else if (request && request->stream &&
+               (frame->type == FRAME_INPUT || frame->type == FRAME_CREDIT)) {
+        return splice_take(request->stream, frame, err);
+    } else if (frame->type == FRAME_CREDIT && !request) {
+        return true; /* Its stream ended while this was on its way. */
     } else if (frame->type != FRAME_CANCEL && frame->type != FRAME_INPUT) {
         return error_set(err, ERR_INVALID, "the caller sent a frame that is not its to send");
     } else if (request && frame->type == FRAME_CANCEL) {
@@ -187,6 +215,8 @@ static void connection_end(void *arg, const struct error *why)
     if (why)
         failure_send(connection->wire, 0, why);
     connection_visit(connection, request_abandon);
+    if (connection->server->hung_up)
+        connection->server->hung_up(connection->server->service, connection);
     g_queue_unlink(&connection->server->connections, &connection->link);
     g_hash_table_unref(connection->requests);
     wire_free(connection->wire);
@@ -202,7 +232,7 @@ static void connection_open(struct rpc_server *server, int fd)
 
     connection->server = server;
     connection->wire = wire_new(server->loop, fd, WIRE_SERVER, &handlers, connection);
-    connection->requests = g_hash_table_new_full(NULL, NULL, NULL, g_free);
+    connection->requests = g_hash_table_new_full(NULL, NULL, NULL, request_free);
     connection->link.data = connection;
     g_queue_push_tail_link(&server->connections, &connection->link);
     if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof peer }) != 0 ||
@@ -256,13 +286,32 @@ struct rpc_server *rpc_server_new(struct loop *loop, const char *directory, uid_
     return server;
 }
 
+struct rpc_server *rpc_server_new_on(struct loop *loop, int fd, rpc_dispatch dispatch,
+                                     void *service)
+{
+    struct rpc_server *server = g_new(struct rpc_server, 1);
+
+    /* A pair of sockets bears the credentials of its maker, who is this user or root. */
+    *server = (struct rpc_server){ loop, -1, geteuid(), dispatch, service };
+    connection_open(server, fd);
+    return server;
+}
+
+void rpc_server_on_hangup(struct rpc_server *server,
+                          void (*hung_up)(void *service, const void *caller))
+{
+    server->hung_up = hung_up;
+}
+
 void rpc_server_free(struct rpc_server *server)
 {
     if (!server)
         return;
     timer_cancel(&server->pause);
-    event_free(server->acceptable);
-    close(server->fd);
+    if (server->acceptable) {
+        event_free(server->acceptable);
+        close(server->fd);
+    }
     while (server->connections.head)
         connection_end(server->connections.head->data, NULL);
     g_free(server);

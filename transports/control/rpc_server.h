@@ -20,6 +20,12 @@ typedef bool (*rpc_dispatch)(void *service, struct rpc_request *request, const c
 /* Listens in the directory, in place of any socket there, for the owner and root. NULL and err. */
 struct rpc_server *rpc_server_new(struct loop *loop, const char *directory, uid_t owner,
                                   rpc_dispatch dispatch, void *service, struct error *err);
+/* Serves one connected socket, which it takes, and listens nowhere. */
+struct rpc_server *rpc_server_new_on(struct loop *loop, int fd, rpc_dispatch dispatch,
+                                     void *service);
+/* Calls back after a connection has ended, and its requests with it. */
+void rpc_server_on_hangup(struct rpc_server *server,
+                          void (*hung_up)(void *service, const void *caller));
 /* Every open request's caller is gone. */
 void rpc_server_free(struct rpc_server *server);
 DEFINE_AUTO(rpc_server)
@@ -42,6 +48,15 @@ void rpc_request_fail(struct rpc_request *request, const struct error *err);
 /* Stream 1 or 2. It always takes the bytes, so a producer stops while the request is congested. */
 void rpc_request_write(struct rpc_request *request, int stream, const void *data, size_t length);
 bool rpc_request_congested(const struct rpc_request *request);
+
+/* Stands for its connection, until that hangs up. */
+const void *rpc_request_caller(const struct rpc_request *request);
+
+/*
+ * Takes a stream socket as the request's input and output. With `alone`, the request is answered
+ * once the stream has ended both ways, and is no longer the caller's.
+ */
+void rpc_request_splice(struct rpc_request *request, int fd, bool alone);
 
 bool rpc_request_has_input(const struct rpc_request *request);
 /* Says that so much of the input has been used, and lets the caller send as much again. */

@@ -75,6 +75,7 @@ struct agent_call {
     /* Bytes that the call streams: 1 is its standard output and 2 its standard error. */
     void (*on_output)(void *arg, int stream, const void *data, size_t length);
     void *arg;
+    int socket; /* unless 0, a duplicate of it is the call's input and output */
 };
 
 struct world;

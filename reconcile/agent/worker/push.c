@@ -1,0 +1,205 @@
+/*
+ * push.c - one leg of a run: this end's files to one peer, as the sync's source has ordered.
+ *
+ * The source orders itself by letter too, so a relay and the source do the very same.
+ */
+#include "reconcile/agent/worker/worker.h"
+
+/* Where a firewall drops packets, another relay or the source does better than waiting. */
+#define DIAL_PATIENCE_MS SECONDS(2)
+
+struct push {
+    struct job job;
+    char *orderer;
+    int64_t leg;
+    struct gpt_peer *peer;
+    char *source, *dest, *sync_id;
+    char **excludes;
+    struct sync_options options;
+    bool restore, vet;
+};
+
+#define COUNT(name) .key = #name, .offset = offsetof(struct sync_stats, name)
+static const struct member counts[] = {
+    { COUNT(files) },       { COUNT(bytes) },         { COUNT(directories) },
+    { COUNT(bytes_done) },  { COUNT(files_changed) }, { COUNT(bytes_changed) },
+    { COUNT(overwritten) }, { COUNT(deleted) },       { COUNT(held_back) },
+    { COUNT(skipped) },     { COUNT(failed) },        { 0 },
+};
+
+json_object *stats_to_json(const struct sync_stats *stats)
+{
+    json_object *to = json_object_new_object();
+
+    for (const struct member *count = counts; count->key; count++)
+        json_set_int(to, count->key, G_STRUCT_MEMBER(int64_t, stats, count->offset));
+    return to;
+}
+
+void stats_add_json(struct sync_stats *stats, const json_object *from)
+{
+    for (const struct member *count = counts; count->key; count++)
+        G_STRUCT_MEMBER(uint64_t, stats, count->offset) += json_get_int(from, count->key);
+}
+
+static json_object *report_new(int64_t leg, const struct sync_stats *stats)
+{
+    json_object *report = letter_new("report");
+
+    json_set_int(report, "leg", leg);
+    json_set(report, "stats", stats_to_json(stats));
+    return report;
+}
+
+/* A report that is lost goes with the connection, which tells the source as much. */
+static void report_end(struct worker *worker, const char *orderer, json_object *report,
+                       const struct error *failure)
+{
+    struct error ignored;
+
+    json_set_bool(report, "ended", true);
+    if (failure)
+        json_set(report, "error", error_to_json(failure));
+    letter_send(worker, orderer, report, &ignored);
+}
+
+static void push_progress(void *data, const struct sync_stats *stats)
+{
+    const struct push *push = data;
+    struct error ignored;
+
+    letter_send(push->job.worker, push->orderer, report_new(push->leg, stats), &ignored);
+}
+
+static void push_pulse(void *data, const struct sync_stats *stats)
+{
+    const struct push *push = data;
+    json_object *report = letter_new("report");
+    struct error ignored;
+
+    json_set_int(report, "leg", push->leg);
+    letter_send(push->job.worker, push->orderer, report, &ignored);
+}
+
+/* Whether the peer now has these files and no others, so that it may pass its copy on. */
+static bool push_left_mirror(struct push *push, const struct sync_stats *pushed)
+{
+    struct sync_options trial = push->options;
+    struct sync_stats stats = { 0 };
+    struct error ignored;
+
+    if (pushed->held_back)
+        return false;
+    if (!pushed->is_directory || (trial.delete_extra && !trial.add_only))
+        return true;
+    trial.dry_run = trial.delete_extra = true;
+    trial.add_only = false;
+    trial.progress = push_pulse;
+    return sync_push(push->job.worker->service, push->peer, &trial, &stats, &ignored) &&
+           !stats.deleted && !stats.files_changed;
+}
+
+static void push_work(struct job *job)
+{
+    struct push *push = (struct push *)job;
+    g_autoptr(json_object) tag = json_object_new_object();
+    struct sync_stats stats = { 0 };
+    struct error err = { 0 };
+    json_object *report;
+    bool pushed;
+
+    json_set_string(tag, "sync", push->sync_id);
+    json_set_bool(tag, "restore", push->restore);
+    json_set_bool(tag, "directory", g_file_test(push->source, G_FILE_TEST_IS_DIR));
+    push->options.tag = json_text(tag);
+    pushed = peer_is_up(push->peer, DIAL_PATIENCE_MS, &err) &&
+             sync_push(job->worker->service, push->peer, &push->options, &stats, &err);
+    report = report_new(push->leg, &stats);
+    json_set_bool(report, "mirror", pushed && push->vet && push_left_mirror(push, &stats));
+    report_end(job->worker, push->orderer, report, pushed ? NULL : &err);
+}
+
+static void push_done(struct job *job)
+{
+    struct push *push = (struct push *)job;
+
+    g_free(push->orderer);
+    g_free(push->source);
+    g_free(push->dest);
+    g_free(push->sync_id);
+    g_strfreev(push->excludes);
+    g_free(push);
+}
+
+static char **excludes_copy(const json_object *config)
+{
+    g_autoptr(GStrvBuilder) excludes = g_strv_builder_new();
+
+    EACH_JSON(pattern, json_get(config, "exclude"))
+        g_strv_builder_add(excludes, json_object_get_string(pattern));
+    return g_strv_builder_end(excludes);
+}
+
+static void push_start(struct sync *sync, const struct peer *peer, const json_object *order)
+{
+    struct push *push = g_new(struct push, 1);
+    bool restore = str_equal(peer->name, sync->from);
+
+    *push = (struct push){
+        .job = { sync->worker, push_work, push_done },
+        .orderer = g_strdup(sync->from),
+        .leg = json_get_int(order, "leg"),
+        .peer = peer->handle,
+        .source = sync_path(sync, str_equal(sync->from, sync->worker->self)),
+        .dest = g_strdup(restore ? sync->source : sync->dest),
+        .sync_id = g_strdup(sync->id),
+        .excludes = excludes_copy(sync->config),
+        .restore = restore,
+        .vet = json_get_bool(order, "vet"),
+    };
+    push->options = (struct sync_options){
+        .source = push->source,
+        .dest = push->dest,
+        .excludes = (const char *const *)push->excludes,
+        .gitignore = json_get_bool(sync->config, "gitignore"),
+        .delete_extra = !restore && json_get_bool(sync->config, "delete"),
+        .add_only = !restore && json_get_bool(sync->config, "add_only"),
+        .dry_run = json_get_bool(order, "dry_run"),
+        .cancel = &push->job.cancel,
+        .progress = push_progress,
+        .data = push,
+    };
+    peer_dial(sync->worker, peer);
+    job_start(&push->job);
+}
+
+void push_ordered(struct worker *worker, const char *from, json_object *letter)
+{
+    struct sync *sync = sync_find(worker, json_get_string(letter, "sync"));
+    struct error err = { 0 };
+    const struct peer *peer = peer_find(worker, json_get_string(letter, "to"), &err);
+
+    if (peer && sync && str_equal(from, sync->from) &&
+        (str_equal(peer->name, from) || sync_goes_to(sync, peer->name)) &&
+        (str_equal(worker->self, from) || sync_goes_to(sync, worker->self))) {
+        push_start(sync, peer, letter);
+        return;
+    }
+    if (peer)
+        error_set(&err, ERR_INVALID, "no sync of the link on %s sends that to %s", worker->self,
+                  peer->name);
+    report_end(worker, from, report_new(json_get_int(letter, "leg"), &(struct sync_stats){ 0 }),
+               &err);
+}
+
+/* With no letter, every push that the peer has ordered. */
+void push_cancelled(struct worker *worker, const char *from, json_object *letter)
+{
+    EACH(struct job, job, worker->jobs) {
+        const struct push *push = (struct push *)job;
+
+        if (job->work == push_work && str_equal(push->orderer, from) &&
+            (!letter || push->leg == json_get_int(letter, "leg")))
+            job->cancel = true;
+    }
+}
