@@ -20,16 +20,23 @@ struct leg {
     int status;
 };
 
-struct session *remote_open(const struct registry *registry, const struct arguments *arguments,
-                            GPtrArray **nodes)
+struct session *remote_session(const struct registry *registry, const struct arguments *arguments)
 {
     AUTO(session) session = session_new(registry, arguments, GOAL_LOOK, false);
-    struct error err = { 0 };
 
     if (!session)
         return NULL;
     session->options.trust_journal = true;
-    if (!session_load(session))
+    return session_load(session) ? g_steal_pointer(&session) : NULL;
+}
+
+struct session *remote_open(const struct registry *registry, const struct arguments *arguments,
+                            GPtrArray **nodes)
+{
+    AUTO(session) session = remote_session(registry, arguments);
+    struct error err = { 0 };
+
+    if (!session)
         return NULL;
     *nodes = fleet_nodes(engine_state(session->engine, &cluster_kind),
                          arguments->words ? arguments->words[0] : NULL, &err);

@@ -10,7 +10,9 @@
 
 #define EXIT_UNREACHABLE 255 /* as ssh has it */
 
-/* The session, loaded, and the nodes at the first word of the arguments; every node if none. */
+/* The session, loaded. */
+struct session *remote_session(const struct registry *registry, const struct arguments *arguments);
+/* The same, and the nodes at the first word of the arguments; every node if none. */
 struct session *remote_open(const struct registry *registry, const struct arguments *arguments,
                             GPtrArray **nodes);
 

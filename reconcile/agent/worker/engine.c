@@ -291,14 +291,20 @@ struct status_wait {
     struct worker *worker;
     struct rpc_request *request;
     struct patience patience;
+    json_object *names;
     struct timer *timer;
 };
 
-static bool peers_are_up(const struct worker *worker)
+static bool peers_are_up(const struct worker *worker, const json_object *names)
 {
-    EACH(const struct peer, peer, worker->peers)
-        if (!peer->standby && gpt_peer_wait(peer->handle, 0) != GPT_OK)
+    struct error ignored;
+
+    EACH_JSON(name, names) {
+        const struct peer *peer = peer_find(worker, json_object_get_string(name), &ignored);
+
+        if (peer && !peer_is_up(peer->handle, 0, &ignored))
             return false;
+    }
     return true;
 }
 
@@ -315,24 +321,26 @@ static json_object *worker_describe(const struct worker *worker)
     return status;
 }
 
+static void status_free(void *arg)
+{
+    g_autofree struct status_wait *wait = arg;
+
+    timer_cancel(&wait->timer);
+    json_object_put(wait->names);
+}
+
 static void status_look(void *arg)
 {
     struct status_wait *wait = arg;
 
-    if (!peers_are_up(wait->worker) && patience_lasts(&wait->patience)) {
+    wait->timer = NULL;
+    if (!peers_are_up(wait->worker, wait->names) && patience_lasts(&wait->patience)) {
         wait->timer =
             loop_after(wait->worker->loop, patience_pause_ms(&wait->patience), status_look, wait);
         return;
     }
     rpc_request_reply(wait->request, worker_describe(wait->worker));
-    g_free(wait);
-}
-
-static void status_gone(void *arg)
-{
-    g_autofree struct status_wait *wait = arg;
-
-    timer_cancel(&wait->timer);
+    status_free(wait);
 }
 
 bool worker_status(struct worker *worker, struct rpc_request *request, json_object *params,
@@ -340,8 +348,8 @@ bool worker_status(struct worker *worker, struct rpc_request *request, json_obje
 {
     struct status_wait *wait = g_new(struct status_wait, 1);
 
-    *wait = (struct status_wait){ worker, request, patience_for(json_get_int(params, "wait_ms")) };
-    rpc_request_watch(request, &(struct rpc_watcher){ status_gone }, wait);
+    *wait = (struct status_wait){ worker, request, patience_for(json_get_int(params, "wait_ms")), json_object_get(json_get(params, "wait_for")) };
+    rpc_request_watch(request, &(struct rpc_watcher){ status_free }, wait);
     status_look(wait);
     return true;
 }
