@@ -52,6 +52,6 @@ struct command {
 /* Parses the command's arguments, argv[0] being its name, and runs it. */
 int command_run(const struct command *command, const struct registry *registry, char **argv);
 
-extern const struct command apply_command, cp_command, destroy_command, events_command, exec_command,
-    gc_command, init_command, logs_command, plan_command, schema_command, ssh_command,
+extern const struct command apply_command, cp_command, destroy_command, events_command,
+    exec_command, gc_command, init_command, logs_command, plan_command, schema_command, ssh_command,
     ssh_config_command, status_command, validate_command;

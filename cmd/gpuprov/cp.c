@@ -172,14 +172,14 @@ static int failures_report(const json_object *outcome, const struct operand *sou
     }
     EACH_JSON(destination, json_get(outcome, "destinations")) {
         struct error err = { 0 };
+        int reported;
 
-        if (!json_get(destination, "error")) {
+        if (destination_check(destination, &err)) {
             ++*served;
             continue;
         }
-        error_from_json(&err, json_get(destination, "error"));
-        error_prefix(&err, "to %s", json_get_string(destination, "name"));
-        status = MAX(status, error_report(&err));
+        reported = error_report(&err);
+        status = MAX(status, reported);
     }
     return status;
 }

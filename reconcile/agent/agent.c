@@ -34,11 +34,18 @@ static const struct {
     const char *name;
     agent_method *run;
 } methods[] = {
-    { "hello", agent_hello }, { "facts", agent_facts }, { "configure", agent_configure },
-    { "setup", agent_setup }, { "logs", agent_logs },   { "exec", agent_exec },
-    { "link_set", agent_link_set }, { "link_remove", agent_link_remove },
-    { "link_status", agent_link_status }, { "link_probe", agent_link_probe },
-    { "link_sync", agent_link_sync }, { "link_tunnel", agent_link_tunnel },
+    { "hello", agent_hello },
+    { "facts", agent_facts },
+    { "configure", agent_configure },
+    { "setup", agent_setup },
+    { "logs", agent_logs },
+    { "exec", agent_exec },
+    { "link_set", agent_link_set },
+    { "link_remove", agent_link_remove },
+    { "link_status", agent_link_status },
+    { "link_probe", agent_link_probe },
+    { "link_sync", agent_link_sync },
+    { "link_tunnel", agent_link_tunnel },
 };
 
 static bool agent_dispatch(void *agent, struct rpc_request *request, const char *method,

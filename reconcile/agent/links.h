@@ -1,5 +1,6 @@
 /*
- * links.h - the agent's part in links: it stores each, keeps its worker running, and passes calls on.
+ * links.h - the agent's part in links: it stores each, keeps its worker running, and passes calls
+ * on.
  */
 #pragma once
 

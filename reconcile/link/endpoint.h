@@ -116,6 +116,8 @@ struct sync_order {
 struct future *mesh_sync(struct mesh *mesh, const struct sync_order *order);
 /* False if the source was missing, with ERR_GONE, or with the first destination's error. */
 bool sync_result_check(const json_object *result, struct error *err);
+/* The same of one of its `destinations`. */
+bool destination_check(const json_object *destination, struct error *err);
 
 /* Copies */
 

@@ -1,8 +1,6 @@
 /*
  * endpoint_copy.c - one sync on a link of its own: set -> connect -> sync -> dissolve.
  */
-#include <string.h>
-
 #include "reconcile/link/endpoint_private.h"
 
 /* A direct connection takes a few round trips. Past that, a firewall is likely dropping it. */
@@ -42,15 +40,12 @@ static void copy_fail(struct copy *copy, const struct error *failure)
     copy_then(copy, mesh_dissolve(copy->mesh), copy_dissolved);
 }
 
-/* Its fault begins with its name, which a destination has beside its error. */
 static json_object *absentee_describe(const struct end *end)
 {
     json_object *destination = json_object_new_object();
-    struct error err = { 0 };
 
-    error_set(&err, end->fault.kind, "%s", end->fault.text + strlen(end->name) + strlen(": "));
     json_set_string(destination, "name", end->name);
-    json_set(destination, "error", error_to_json(&err));
+    json_set(destination, "error", error_to_json(&end->fault));
     return destination;
 }
 

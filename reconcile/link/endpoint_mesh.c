@@ -1,5 +1,6 @@
 /*
- * endpoint_mesh.c - work on a mesh, in rounds: calls to several ends at once, and then what follows.
+ * endpoint_mesh.c - work on a mesh, in rounds: calls to several ends at once, and then what
+ * follows.
  *
  *   mesh_set      open the ports -> tell each end of its peers
  *   mesh_connect  look -> tunnel what is not connected, and look again
@@ -53,8 +54,8 @@ static struct future *end_call(struct mesh *mesh, struct end *end, struct agent_
         return endpoint_blame(end->endpoint, end->worker || end_spawn(mesh, end, &err)
                                                  ? rpc_client_call(end->worker, &call)
                                                  : future_failed(mesh->loop, &err));
-    return (str_equal(call.method, "link_set") ? endpoint_call_surely : endpoint_call)(
-        end->endpoint, &call);
+    return (str_equal(call.method, "link_set") ? endpoint_call_surely
+                                               : endpoint_call)(end->endpoint, &call);
 }
 
 /* Rounds */
@@ -256,9 +257,9 @@ static void pair_tunnel(struct mesh *mesh, const struct pair *pair)
 
         json_set_string(params, "peer", ends[!i]->name);
         json_set_bool(params, "dials", i == 0);
-        future_free(end_call(mesh, ends[i],
-                             (struct agent_call){ "link_tunnel", params, SYNC_TIMEOUT_MS,
-                                                  .socket = sockets[i] }));
+        future_free(end_call(
+            mesh, ends[i],
+            (struct agent_call){ "link_tunnel", params, SYNC_TIMEOUT_MS, .socket = sockets[i] }));
         close(sockets[i]);
     }
 }
@@ -377,17 +378,26 @@ struct future *mesh_sync(struct mesh *mesh, const struct sync_order *order)
     return call;
 }
 
+bool destination_check(const json_object *destination, struct error *err)
+{
+    g_autofree char *prefix = g_strconcat(json_get_string(destination, "name"), ": ", NULL);
+
+    if (!json_get(destination, "error"))
+        return true;
+    error_from_json(err, json_get(destination, "error"));
+    /* ERR_GONE is kept for the source. */
+    err->kind = err->kind == ERR_GONE ? ERR_FAILED : err->kind;
+    if (prefix && !g_str_has_prefix(err->text, prefix))
+        error_prefix(err, "to %s", json_get_string(destination, "name"));
+    return false;
+}
+
 bool sync_result_check(const json_object *result, struct error *err)
 {
     if (json_get_string(result, "missing"))
         return error_set(err, ERR_GONE, "%s", json_get_string(result, "missing"));
-    EACH_JSON(destination, json_get(result, "destinations")) {
-        if (!json_get(destination, "error"))
-            continue;
-        error_from_json(err, json_get(destination, "error"));
-        /* ERR_GONE is kept for the source. */
-        err->kind = err->kind == ERR_GONE ? ERR_FAILED : err->kind;
-        return error_prefix(err, "%s", json_get_string(destination, "name"));
-    }
+    EACH_JSON(destination, json_get(result, "destinations"))
+        if (!destination_check(destination, err))
+            return false;
     return true;
 }

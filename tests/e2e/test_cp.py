@@ -113,7 +113,7 @@ class Local(CopyTest):
         write_tree(self.here / "data", TREE)
         write_tree(self.work[2], {"data": b"in the way"})
         result = self.user.run("cp", "data", "train:", status=2)
-        self.assertRegex(result.stderr, r"\Aerror: to train/2: .*data.*\n\Z")
+        self.assertRegex(result.stderr, r"\Aerror: train/2: .*data.*\n\Z")
         self.assertIn("to 3 of 4 nodes", result.stdout)
         self.assertEqual(read_tree(self.work[2]), {"data": b"in the way"})
         self.assertEqual(read_tree(self.work[3] / "data"), TREE)
@@ -140,7 +140,7 @@ class Local(CopyTest):
         write_tree(self.here, {"big": random.randbytes(3 * MIB)})
         write_tree(self.work[0], {"big": b"old"})
         self.assertRegex(self.user.run("cp", "big", "train:", status=2).stderr,
-                         "to train/0: .*big.*File too large")
+                         "train/0: .*big.*File too large")
         self.assertEqual((self.work[0] / "big").read_bytes(), b"old")
 
     def test_a_stopped_agent_is_started(self):
@@ -232,7 +232,7 @@ class Hosts(CopyTest):
         self.hosts[0].stop()
         self.addCleanup(self.hosts[0].start)
         result = self.user.run("cp", "data", "gpu:~", status=255)
-        self.assertRegex(result.stderr, r"\Aerror: to gpu/0: .*refused.*\n\Z")
+        self.assertRegex(result.stderr, r"\Aerror: gpu/0: .*refused.*\n\Z")
         self.assertTrue(read_tree(self.hosts[1].home / "data") == self.files)
         self.assertRegex(self.user.run("cp", "gpu/0:x", "gpu/1:", status=255).stderr, "gpu/0: .*refused")
         self.assert_nothing_is_left(self.hosts[1].home)

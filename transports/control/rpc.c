@@ -214,7 +214,8 @@ struct future *rpc_client_call(struct rpc_client *client, const struct agent_cal
     if (asked->timeout_ms > 0)
         call->deadline = loop_after(client->loop, asked->timeout_ms, call_expire, call);
     if (fd)
-        call->stream = splice_new(client->loop, fd, client->wire, call->id, FRAME_INPUT, NULL, NULL);
+        call->stream =
+            splice_new(client->loop, fd, client->wire, call->id, FRAME_INPUT, NULL, NULL);
     if (asked->forward_input) {
         call->input =
             event_new(loop_events(client->loop), STDIN_FILENO, EV_READ, call_forward_input, call);

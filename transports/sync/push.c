@@ -298,7 +298,7 @@ static bool push_check_overlap(const struct push *push, const struct source *sou
 static bool push_open(struct push *push, const char *excludes)
 {
     const struct sync_options *options = push->options;
-    g_autofree char *name = source_given_name(options->source);
+    g_autofree char *name = source_given_name(options->alias ? options->alias : options->source);
     const char *texts[] = { options->dest, name, options->tag ? options->tag : "", excludes };
     g_autoptr(GString) body = g_string_new(NULL);
     struct wire_open open = {

@@ -52,7 +52,8 @@ struct sync_options {
      * Otherwise dest itself becomes the source's copy.
      */
     bool like_cp;
-    const char *tag; /* for the peer's hooks, to tell one job from another. May be NULL */
+    const char *alias; /* a path to take that name from instead, as a relay needs. May be NULL */
+    const char *tag;   /* for the peer's hooks, to tell one job from another. May be NULL */
 
     const atomic_bool *cancel; /* once true, the push ends within about 0.1 s. May be NULL */
     /* On the pushing thread, about ten times a second and at the end. May be NULL. */

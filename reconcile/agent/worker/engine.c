@@ -348,7 +348,8 @@ bool worker_status(struct worker *worker, struct rpc_request *request, json_obje
 {
     struct status_wait *wait = g_new(struct status_wait, 1);
 
-    *wait = (struct status_wait){ worker, request, patience_for(json_get_int(params, "wait_ms")), json_object_get(json_get(params, "wait_for")) };
+    *wait = (struct status_wait){ worker, request, patience_for(json_get_int(params, "wait_ms")),
+                                  json_object_get(json_get(params, "wait_for")) };
     rpc_request_watch(request, &(struct rpc_watcher){ status_free }, wait);
     status_look(wait);
     return true;

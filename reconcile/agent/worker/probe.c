@@ -1,8 +1,8 @@
 /*
  * probe.c - link_probe: writes to memory that the peer lends for it, and reads that back.
  *
- * Batches grow while they are quick, so a slow link is not asked for more than it moves in the time.
- * Blocks go to the peer in reverse, so that the engine cannot merge them.
+ * Batches grow while they are quick, so a slow link is not asked for more than it moves in the
+ * time. Blocks go to the peer in reverse, so that the engine cannot merge them.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -110,7 +110,8 @@ static bool probe_move(struct probe *probe, enum gpt_op op, int64_t block_bytes,
 
 static int time_compare(const void *a, const void *b)
 {
-    return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+    return (*(const int64_t *)a > *(const int64_t *)b) -
+           (*(const int64_t *)a < *(const int64_t *)b);
 }
 
 static bool probe_latency(struct probe *probe)

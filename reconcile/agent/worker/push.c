@@ -13,10 +13,10 @@ struct push {
     char *orderer;
     int64_t leg;
     struct gpt_peer *peer;
-    char *source, *dest, *sync_id;
+    char *source, *dest, *alias, *sync_id;
     char **excludes;
     struct sync_options options;
-    bool restore, vet;
+    bool restore, vet, again;
 };
 
 #define COUNT(name) .key = #name, .offset = offsetof(struct sync_stats, name)
@@ -81,6 +81,21 @@ static void push_pulse(void *data, const struct sync_stats *stats)
     letter_send(push->job.worker, push->orderer, report, &ignored);
 }
 
+/* With `again` it goes to the copy that the last push made, which like_cp would go inside. */
+static bool push_run(const struct push *push, struct sync_options options, bool again,
+                     struct sync_stats *stats, struct error *err)
+{
+    g_autoptr(json_object) tag = json_object_new_object();
+
+    json_set_string(tag, "sync", push->sync_id);
+    json_set_bool(tag, "restore", push->restore);
+    json_set_bool(tag, "again", again);
+    options.tag = json_text(tag);
+    options.like_cp &= !again;
+    options.dest = again ? "." : options.dest;
+    return sync_push(push->job.worker->service, push->peer, &options, stats, err);
+}
+
 /* Whether the peer now has these files and no others, so that it may pass its copy on. */
 static bool push_left_mirror(struct push *push, const struct sync_stats *pushed)
 {
@@ -95,25 +110,19 @@ static bool push_left_mirror(struct push *push, const struct sync_stats *pushed)
     trial.dry_run = trial.delete_extra = true;
     trial.add_only = false;
     trial.progress = push_pulse;
-    return sync_push(push->job.worker->service, push->peer, &trial, &stats, &ignored) &&
-           !stats.deleted && !stats.files_changed;
+    return push_run(push, trial, true, &stats, &ignored) && !stats.deleted && !stats.files_changed;
 }
 
 static void push_work(struct job *job)
 {
     struct push *push = (struct push *)job;
-    g_autoptr(json_object) tag = json_object_new_object();
     struct sync_stats stats = { 0 };
     struct error err = { 0 };
     json_object *report;
     bool pushed;
 
-    json_set_string(tag, "sync", push->sync_id);
-    json_set_bool(tag, "restore", push->restore);
-    json_set_bool(tag, "directory", g_file_test(push->source, G_FILE_TEST_IS_DIR));
-    push->options.tag = json_text(tag);
     pushed = peer_is_up(push->peer, DIAL_PATIENCE_MS, &err) &&
-             sync_push(job->worker->service, push->peer, &push->options, &stats, &err);
+             push_run(push, push->options, push->again, &stats, &err);
     report = report_new(push->leg, &stats);
     json_set_bool(report, "mirror", pushed && push->vet && push_left_mirror(push, &stats));
     report_end(job->worker, push->orderer, report, pushed ? NULL : &err);
@@ -126,6 +135,7 @@ static void push_done(struct job *job)
     g_free(push->orderer);
     g_free(push->source);
     g_free(push->dest);
+    g_free(push->alias);
     g_free(push->sync_id);
     g_strfreev(push->excludes);
     g_free(push);
@@ -152,10 +162,12 @@ static void push_start(struct sync *sync, const struct peer *peer, const json_ob
         .peer = peer->handle,
         .source = sync_path(sync, str_equal(sync->from, sync->worker->self)),
         .dest = g_strdup(restore ? sync->source : sync->dest),
+        .alias = restore ? NULL : g_strdup(json_get_string(order, "source")),
         .sync_id = g_strdup(sync->id),
         .excludes = excludes_copy(sync->config),
         .restore = restore,
         .vet = json_get_bool(order, "vet"),
+        .again = json_get_bool(order, "again"),
     };
     push->options = (struct sync_options){
         .source = push->source,
@@ -165,6 +177,8 @@ static void push_start(struct sync *sync, const struct peer *peer, const json_ob
         .delete_extra = !restore && json_get_bool(sync->config, "delete"),
         .add_only = !restore && json_get_bool(sync->config, "add_only"),
         .dry_run = json_get_bool(order, "dry_run"),
+        .like_cp = json_get_bool(sync->config, "like_cp"),
+        .alias = push->alias,
         .cancel = &push->job.cancel,
         .progress = push_progress,
         .data = push,

@@ -22,7 +22,11 @@
 #define RELAY_STRIKES 2
 #define SOURCE_PUSHES_MAX 4
 
-enum leg_state { LEG_PENDING, LEG_MOVING, LEG_ENDED };
+enum leg_state {
+    LEG_PENDING,
+    LEG_MOVING,
+    LEG_ENDED
+};
 
 struct leg {
     char *name;
@@ -31,6 +35,7 @@ struct leg {
     struct leg *by; /* who sends it the files, or last tried to; NULL is the source */
     int64_t heard_ms;
     unsigned tries; /* by relays */
+    bool landed;    /* one of them succeeded, with other files than the source's */
     json_object *stats;
     struct error failure;
     bool mirror, busy; /* as a relay */
@@ -48,7 +53,7 @@ struct run {
     bool served;     /* some destination has the files */
     struct error missing;
     bool existed;
-    int64_t began_ms, told_ms, sent_before;
+    int64_t began_ms, told_ms, sent_bytes;
     struct timer *step;
 };
 
@@ -100,7 +105,10 @@ static void leg_end(struct run *run, struct leg *leg, const struct error *failur
     struct leg *relay = leg->by == leg ? NULL : leg->by;
     struct error ignored;
 
-    run->pushes -= !leg->by;
+    if (!leg->by) {
+        run->pushes--;
+        run->sent_bytes += run->mode == RUN_REAL ? json_get_int(leg->stats, "bytes_changed") : 0;
+    }
     if (relay)
         relay->busy = false;
     if (relay && failure) {
@@ -110,6 +118,7 @@ static void leg_end(struct run *run, struct leg *leg, const struct error *failur
     } else if (relay && !stats_agree(leg->stats, relay->stats)) {
         relay->mirror = false;
         leg->tries = RELAY_TRIES;
+        leg->landed = true;
         leg->state = LEG_PENDING;
     } else {
         leg->failure = failure ? *failure : (struct error){ 0 };
@@ -131,6 +140,7 @@ static bool run_has_pending(const struct run *run)
 static void leg_order(struct run *run, struct leg *leg, struct leg *by)
 {
     json_object *order = letter_new("push");
+    g_autofree char *source = sync_path(run->sync, true);
     struct error err = { 0 };
 
     leg->state = LEG_MOVING;
@@ -144,6 +154,8 @@ static void leg_order(struct run *run, struct leg *leg, struct leg *by)
     json_set_int(order, "leg", leg->id);
     json_set_string(order, "sync", run->sync->id);
     json_set_string(order, "to", by == leg ? run->worker->self : leg->name);
+    json_set_string(order, "source", source);
+    json_set_bool(order, "again", leg->landed);
     json_set_bool(order, "dry_run", run->mode == RUN_DRY);
     json_set_bool(order, "vet", run->mode == RUN_REAL && run_has_pending(run));
     if (!letter_send(run->worker, leg_sender(run, leg), order, &err))
@@ -228,19 +240,6 @@ static void run_restore(struct run *run)
 
 /* What the caller is told */
 
-static int64_t bytes_sent(const struct worker *worker)
-{
-    int64_t total = 0;
-
-    EACH(const struct peer, peer, worker->peers) {
-        struct gpt_peer_info info;
-
-        gpt_peer_info(peer->handle, &info);
-        total += (int64_t)info.bytes_sent;
-    }
-    return total;
-}
-
 /* After a restore that succeeded, only the leg that did it counts. */
 static bool leg_counts(const struct run *run, const struct leg *leg)
 {
@@ -308,7 +307,7 @@ static json_object *run_outcome(const struct run *run, bool *failed)
     json_set_int(outcome, "duration_ms", run_now_ms(run) - run->began_ms);
     json_set_string(outcome, "missing", missing ? missing->text : NULL);
     json_set_bool(outcome, "existed", run->existed);
-    json_set_int(outcome, "source_bytes_sent", bytes_sent(run->worker) - run->sent_before);
+    json_set_int(outcome, "source_bytes_sent", run->sent_bytes);
     json_set(outcome, "stats", run_stats(run));
     json_set(outcome, "destinations", destinations);
     return outcome;
@@ -370,7 +369,6 @@ static void run_begin(struct run *run)
     run->existed = sync_seen(run->sync, exists && run->mode == RUN_REAL) || exists;
     run->begun = true;
     run->began_ms = run->told_ms = run_now_ms(run);
-    run->sent_before = bytes_sent(run->worker);
     run_set_restoring(run, true);
     EACH_JSON(to, run->missing.kind ? NULL : json_get(run->sync->config, "to")) {
         struct leg *leg = g_new0(struct leg, 1);

@@ -4,11 +4,9 @@
  * A peer's push names a sync, and is held to what this end was told about it. The path that the
  * peer gives is never used.
  */
-#include <fcntl.h>
-#include <glib/gstdio.h>
 #include <string.h>
 
-#include "reconcile/agent/home.h"
+#include "base/file.h"
 #include "reconcile/agent/worker/worker.h"
 
 #define FIRST_RUN_MS SECONDS(2)
@@ -25,55 +23,25 @@ static char *path_resolve(const struct worker *worker, const char *path)
     return g_path_is_absolute(path) ? g_strdup(path) : g_build_filename(worker->work, path, NULL);
 }
 
-/* It lies beside a directory that a copy is making, until that is whole. */
-static char *unfinished_mark(const char *path)
-{
-    g_autofree char *parent = g_path_get_dirname(path);
-    g_autofree char *name = g_path_get_basename(path);
-
-    return g_strdup_printf("%s/.%.200s.gpuprov-unfinished", parent, name);
-}
-
-static void file_touch(const char *path)
-{
-    g_autofree char *parent = g_path_get_dirname(path);
-    AUTO_FD fd = -1;
-
-    g_mkdir_with_parents(parent, 0777);
-    fd = open(path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-}
-
-/* As in cp, but a directory that an earlier try made is still the copy, and not its parent. */
-static char *landing_find(const struct sync *sync, bool making_directory)
+/* A dest that ends in / holds a source that is one file under its name. */
+static char *copy_guess(const struct sync *sync)
 {
     g_autofree char *dest = path_resolve(sync->worker, sync->dest);
     g_autofree char *name = g_path_get_basename(sync->source);
-    g_autofree char *mark = unfinished_mark(dest);
-    bool nameless = g_strv_contains((const char *[]){ ".", "..", "/", NULL }, name) ||
-                    str_equal(sync->source, "~");
+    g_autofree char *inside = g_build_filename(dest, name, NULL);
 
-    if (nameless || !json_get_bool(sync->config, "like_cp"))
-        return g_steal_pointer(&dest);
-    if (g_str_has_suffix(dest, "/") ||
-        (g_file_test(dest, G_FILE_TEST_IS_DIR) && !g_file_test(mark, G_FILE_TEST_EXISTS)))
-        return g_build_filename(dest, name, NULL);
-    if (making_directory && !g_file_test(dest, G_FILE_TEST_EXISTS))
-        file_touch(mark);
+    if (g_str_has_suffix(dest, "/") && g_file_test(inside, G_FILE_TEST_IS_REGULAR))
+        return g_steal_pointer(&inside);
     return g_steal_pointer(&dest);
-}
-
-static char *landing_get(struct sync *sync, bool making_directory)
-{
-    if (!sync->landing)
-        sync->landing = landing_find(sync, making_directory);
-    return g_strdup(sync->landing);
 }
 
 char *sync_path(struct sync *sync, bool of_source)
 {
     g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&sync->worker->lock);
 
-    return of_source ? path_resolve(sync->worker, sync->source) : landing_get(sync, false);
+    if (of_source)
+        return path_resolve(sync->worker, sync->source);
+    return sync->landing ? g_strdup(sync->landing) : copy_guess(sync);
 }
 
 bool sync_seen(const struct sync *sync, bool now)
@@ -81,9 +49,11 @@ bool sync_seen(const struct sync *sync, bool now)
     const char *folder = json_get_string(sync->worker->config, "seen");
     g_autofree char *name = g_compute_checksum_for_string(G_CHECKSUM_SHA256, sync->source, -1);
     g_autofree char *path = folder ? g_build_filename(folder, name, NULL) : NULL;
+    struct error ignored;
 
-    if (path && now)
-        file_touch(path);
+    if (path && now && !g_file_test(path, G_FILE_TEST_EXISTS) &&
+        file_make_directory(folder, &ignored))
+        file_write(path, sync->source, -1, 0600, &ignored);
     return now || (path && g_file_test(path, G_FILE_TEST_EXISTS));
 }
 
@@ -130,17 +100,22 @@ static char *hook_admit(void *data, const struct sync_request *request, struct e
                   worker->self, gpt_peer_name(request->peer), request->dest);
         return NULL;
     }
-    return restore ? path_resolve(worker, sync->source)
-                   : landing_get(sync, json_get_bool(tag, "directory") && !request->dry_run);
+    if (json_get_bool(tag, "again") && sync->landing && !restore)
+        return g_strdup(sync->landing);
+    return path_resolve(worker, restore ? sync->source : sync->dest);
 }
 
 static void hook_finished(void *data, const struct sync_request *request, const char *path,
                           const struct error *err)
 {
-    g_autofree char *mark = path && !err && !request->dry_run ? unfinished_mark(path) : NULL;
+    struct worker *worker = data;
+    struct error ignored;
+    g_autoptr(json_object) tag = json_parse(request->tag, -1, &ignored);
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&worker->lock);
+    struct sync *sync = sync_find(worker, json_get_string(tag, "sync"));
 
-    if (mark)
-        g_unlink(mark);
+    if (sync && !err && !request->dry_run)
+        str_set(&sync->landing, path);
 }
 
 void syncs_hook(struct sync_hooks *hooks)

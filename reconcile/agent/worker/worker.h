@@ -48,7 +48,7 @@ struct sync {
     json_object *config;
     const char *source, *dest, *from; /* the config's */
     char *id;
-    char *landing; /* where a copy's dest has turned out to be */
+    char *landing; /* the copy itself, as the last push to this end made it */
     bool restoring;
     GPtrArray *runs; /* the real ones take turns */
     json_object *last;
@@ -118,7 +118,11 @@ void sync_ran(struct sync *sync, json_object *outcome, bool failed);
 
 /* run.c */
 
-enum run_mode { RUN_REAL, RUN_DRY, RUN_RESTORE };
+enum run_mode {
+    RUN_REAL,
+    RUN_DRY,
+    RUN_RESTORE
+};
 
 /* The request may be NULL. */
 void run_queue(struct sync *sync, enum run_mode mode, struct rpc_request *request);
