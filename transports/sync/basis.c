@@ -4,44 +4,42 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
-/* A file system without locks is not an error. */
-static bool part_lock(int fd)
+/* Only a file that is ours alone is written into: a second name could be outside dest. */
+static int part_open(struct dir *dir, const struct temp_name *temp, struct stat *status)
 {
-    if (flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+    AUTO_FD fd = dir_open_file(dir, temp->text, O_RDWR);
+
+    return fd >= 0 && fstat(fd, status) == 0 && S_ISREG(status->st_mode) && status->st_nlink == 1 &&
+                   status->st_uid == geteuid()
+               ? g_steal_fd(&fd)
+               : -1;
+}
+
+bool part_lock(struct dir *dir, const struct temp_name *temp, int fd)
+{
+    struct stat opened, named;
+
+    /* A file system without locks is no error. The last holder may have renamed the file. */
+    if ((flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) && fstat(fd, &opened) == 0 &&
+        fstatat(dir->fd, temp->text, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
+        opened.st_ino == named.st_ino)
         return true;
     errno = EBUSY;
     return false;
 }
 
-/* Only a file that is ours alone is written into: a second name could be outside dest. */
-static int part_open(struct dir *dir, const struct temp_name *temp, struct stat *status)
-{
-    AUTO_FD fd = dir_open_file(dir, temp->text, O_RDWR);
-    struct stat named;
-
-    if (fd < 0 || !part_lock(fd) || fstat(fd, status) != 0 ||
-        fstatat(dir->fd, temp->text, &named, AT_SYMLINK_NOFOLLOW) != 0)
-        return -1;
-    if (S_ISREG(status->st_mode) && status->st_nlink == 1 && status->st_uid == geteuid() &&
-        status->st_ino == named.st_ino)
-        return g_steal_fd(&fd);
-    errno = EEXIST;
-    return -1;
-}
-
 int part_create(struct dir *dir, const struct temp_name *temp)
 {
-    AUTO_FD fd = dir_open_file(dir, temp->text, O_RDWR | O_CREAT | O_EXCL);
+    int fd = dir_open_file(dir, temp->text, O_RDWR | O_CREAT | O_EXCL);
 
-    if (fd < 0 && errno == EEXIST) {
-        struct stat status;
-        AUTO_FD stale = part_open(dir, temp, &status);
+    if (fd >= 0 || errno != EEXIST)
+        return fd;
+    struct stat status;
+    AUTO_FD stale = part_open(dir, temp, &status);
 
-        if ((stale < 0 && errno == EBUSY) || unlinkat(dir->fd, temp->text, 0) != 0)
-            return -1;
-        fd = dir_open_file(dir, temp->text, O_RDWR | O_CREAT | O_EXCL);
-    }
-    return fd >= 0 && part_lock(fd) ? g_steal_fd(&fd) : -1;
+    if ((stale >= 0 && !part_lock(dir, temp, stale)) || unlinkat(dir->fd, temp->text, 0) != 0)
+        return -1;
+    return dir_open_file(dir, temp->text, O_RDWR | O_CREAT | O_EXCL);
 }
 
 struct basis basis_open(struct dir *dir, const char *name, int64_t size, bool with_part)

@@ -7,7 +7,7 @@
 #include "transports/sync/sum.h"
 
 struct basis {
-    int old, part; /* or -1. The part is locked, against a host that shares the file system */
+    int old, part; /* or -1 */
     struct stat old_status, part_status;
     int64_t resumed; /* the whole chunks of the part, in bytes */
 };
@@ -23,5 +23,6 @@ int64_t basis_stamp(const struct basis *basis);
 uint32_t basis_chunks(const struct basis *basis, int64_t size);
 struct sum basis_sum(const struct basis *basis, int64_t offset, int64_t length);
 
-/* A new, empty and locked part, or -1 with errno, which is EBUSY if another host is writing it. */
+/* These fail with errno, which is EBUSY if a host that shares the file system is writing it. */
 int part_create(struct dir *dir, const struct temp_name *temp);
+bool part_lock(struct dir *dir, const struct temp_name *temp, int fd);

@@ -10,7 +10,7 @@
 #include <limits.h>
 #include <time.h>
 
-#include "transports/sync/session.h"
+#include "transports/sync/answer.h"
 
 struct outflow;
 
@@ -38,12 +38,10 @@ struct record {
 
 struct inflow;
 
-struct inflow *inflow_new(struct sync_session *session);
+/* The answers are sent at the end of each frame. */
+struct inflow *inflow_new(struct sync_session *session, struct answers *answers);
 void inflow_free(struct inflow *in);
 bool inflow_next(struct inflow *in, struct record *record);
-/* Verdicts go out with the end of each frame, or when flushed. */
-void inflow_reply(struct inflow *in, const void *data, size_t size);
-bool inflow_flush(struct inflow *in);
 
 /* The name of the sender's region. The caller frees it. */
 char *flow_segment_name(const struct sync_session *session);

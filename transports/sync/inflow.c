@@ -19,16 +19,16 @@ struct inflow {
     unsigned buffers;
 
     const uint8_t *at, *end; /* in frame `done`, or NULL between frames */
-    GByteArray *verdicts;
+    struct answers *answers;
 };
 
-struct inflow *inflow_new(struct sync_session *session)
+struct inflow *inflow_new(struct sync_session *session, struct answers *answers)
 {
     struct inflow *in = g_new0(struct inflow, 1);
 
     in->session = session;
     in->buffers = session_share(session, BUFFERS_MAX);
-    in->verdicts = g_byte_array_new();
+    in->answers = answers;
     return in;
 }
 
@@ -43,7 +43,6 @@ void inflow_free(struct inflow *in)
     for (unsigned i = 0; i < FRAMES_MAX; i++)
         message_free(in->frames[i]);
     g_aligned_free(in->memory);
-    g_byte_array_unref(in->verdicts);
     g_free(in);
 }
 
@@ -159,21 +158,12 @@ static bool inflow_open_frame(struct inflow *in)
                      gpt_peer_name(in->session->peer));
 }
 
-static bool inflow_answer(struct inflow *in, uint32_t frames)
-{
-    bool sent = session_send(in->session, MESSAGE_REPLY, &frames, sizeof frames, in->verdicts->data,
-                             in->verdicts->len);
-
-    g_byte_array_set_size(in->verdicts, 0);
-    return sent;
-}
-
 static bool inflow_close_frame(struct inflow *in)
 {
     message_free(g_steal_pointer(&in->frames[in->done % FRAMES_MAX]));
     in->done++;
     in->at = in->end = NULL;
-    return inflow_answer(in, 1);
+    return answers_send(in->answers, 1);
 }
 
 static bool inflow_parse(struct inflow *in, struct record *record)
@@ -204,14 +194,4 @@ bool inflow_next(struct inflow *in, struct record *record)
     if (in->at && in->at == in->end && !inflow_close_frame(in))
         return false;
     return (in->at || inflow_open_frame(in)) && inflow_parse(in, record);
-}
-
-void inflow_reply(struct inflow *in, const void *data, size_t size)
-{
-    g_byte_array_append(in->verdicts, data, size);
-}
-
-bool inflow_flush(struct inflow *in)
-{
-    return inflow_answer(in, 0);
 }

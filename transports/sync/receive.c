@@ -27,6 +27,7 @@ static bool receive_descend(struct receiver *receiver, const struct record *reco
     if (receiver->position->depth == DEPTH_MAX)
         return session_malformed(receiver->session, "a directory is over the limits");
     dir_descend(&receiver->position, record->name);
+    receiver->plain_mode = 0;
     return true;
 }
 
@@ -36,6 +37,7 @@ static bool receive_ascend(struct receiver *receiver, const struct record *recor
     const char *marker = receiver->dest->marker.text;
 
     dir_ascend(&receiver->position);
+    receiver->plain_mode = 0;
     if (dir->depth == 1 && *marker && record->head.flags & RECORD_FAULTLESS) {
         commit_wait(receiver->commit);
         if (receiver->failures.count == 0)
@@ -52,10 +54,8 @@ static bool receive_ascend(struct receiver *receiver, const struct record *recor
 static bool receive_pass(struct receiver *receiver, const struct record *record)
 {
     commit_wait(receiver->commit);
-    uint8_t verdict =
-        receiver->would_delete && receiver->failures.count == 0 ? VERDICT_WANTED : VERDICT_NONE;
-
-    inflow_reply(receiver->in, &verdict, 1);
+    answer(receiver->answers,
+           receiver->would_delete && receiver->failures.count == 0 ? VERDICT_WANTED : VERDICT_NONE);
     return true;
 }
 
@@ -185,7 +185,8 @@ static bool receive_run(struct receiver *receiver, const struct opening *opening
     if (!dest)
         return false;
     receiver->dest = dest;
-    receiver->in = inflow_new(session);
+    receiver->answers = answers_new(session);
+    receiver->in = inflow_new(session, receiver->answers);
     receiver->ignore = ignore_new(opening->excludes, strlen(opening->excludes));
     receiver->commit = commit_new(&receiver->failures, receiver->request.add_only);
     receiver->position = dir_ref(dest->parent);
@@ -194,6 +195,7 @@ static bool receive_run(struct receiver *receiver, const struct opening *opening
         session_send(session, MESSAGE_ACCEPT, &dest->accept, sizeof dest->accept, NULL, 0) &&
         receive_records(receiver, last);
 
+    answers_free(g_steal_pointer(&receiver->answers));
     receive_interrupt(receiver);
     commit_free(g_steal_pointer(&receiver->commit));
     dest_release(dest);

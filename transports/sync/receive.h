@@ -30,7 +30,7 @@ struct level {
 struct incoming {
     bool open;
     bool failed; /* and the rest of its content is dropped */
-    bool ends_in_data;
+    bool ends_in_data, has_its_mode;
     struct record begin;
     struct basis basis;
     struct temp_name temp;
@@ -46,13 +46,14 @@ struct receiver {
     bool is_directory;
     int64_t clock_lead_us; /* of this host's clock over the sender's, or more */
     struct inflow *in;
+    struct answers *answers;
     struct ignore *ignore;
     struct commit *commit;
     struct failures failures;
     struct wire_result result;
     bool would_delete; /* in a second pass */
     uint64_t temps;    /* how many have been named */
-    int64_t summed;    /* bytes, since the sender was last sent its sums */
+    mode_t plain_mode; /* that a file made at `position` was seen to be given as asked, or 0 */
 
     struct level *level;  /* of the listing */
     struct dir *position; /* of the content */

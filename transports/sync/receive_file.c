@@ -90,24 +90,51 @@ static bool incoming_clear(const struct incoming *file, int64_t offset, int64_t 
     return true;
 }
 
-/* Makes the temporary file, with what has been kept so far, unless that has been done. */
-static bool incoming_start(struct receiver *receiver)
+static bool incoming_open_part(struct receiver *receiver)
 {
     struct incoming *file = &receiver->file;
 
+    file->temp = temp_name_part(file->begin.name);
+    AUTO_FD fd = file->basis.part >= 0 ? g_steal_fd(&file->basis.part)
+                                       : part_create(receiver->position, &file->temp);
+
+    if (fd < 0 || !part_lock(receiver->position, &file->temp, fd))
+        return false;
+    file->fd = g_steal_fd(&fd);
+    return ftruncate(file->fd, file->basis.resumed) == 0;
+}
+
+/* Where the umask and default ACLs let a mode through once, it need not be set on each file. */
+static bool incoming_open_small(struct receiver *receiver)
+{
+    struct incoming *file = &receiver->file;
+    mode_t mode = receive_file_mode(&file->begin);
+    struct stat status;
+
+    if (dir_fd(receiver->position) < 0)
+        return false;
+    file->temp = temp_name_small(receiver->session->id, receiver->temps++);
+    file->fd = openat(receiver->position->fd, file->temp.text,
+                      O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (file->fd < 0)
+        return false;
+    if (mode != receiver->plain_mode && fstat(file->fd, &status) == 0 &&
+        (status.st_mode & ALLPERMS) == mode)
+        receiver->plain_mode = mode;
+    file->has_its_mode = mode == receiver->plain_mode;
+    return true;
+}
+
+/* Makes the temporary file, with what has been kept so far, unless that has been done. */
+static bool incoming_start(struct receiver *receiver)
+{
+    const struct incoming *file = &receiver->file;
+
     if (file->fd >= 0)
         return true;
-    if (receive_resumes(receiver, &file->begin)) {
-        file->temp = temp_name_part(file->begin.name);
-        file->fd = file->basis.part >= 0 ? g_steal_fd(&file->basis.part)
-                                         : part_create(receiver->position, &file->temp);
-        if (file->fd < 0 || ftruncate(file->fd, file->basis.resumed) != 0)
-            return false;
-    } else {
-        file->temp = temp_name_small(receiver->session->id, receiver->temps++);
-        file->fd = dir_open_file(receiver->position, file->temp.text, O_WRONLY | O_CREAT | O_EXCL);
-    }
-    return file->fd >= 0 && incoming_keep(receiver, 0, file->offset);
+    return (receive_resumes(receiver, &file->begin) ? incoming_open_part(receiver)
+                                                    : incoming_open_small(receiver)) &&
+           incoming_keep(receiver, 0, file->offset);
 }
 
 bool receive_begin(struct receiver *receiver, const struct record *record)
@@ -116,7 +143,7 @@ bool receive_begin(struct receiver *receiver, const struct record *record)
 
     basis_done(&file->basis);
     file->open = true;
-    file->failed = file->ends_in_data = false;
+    file->failed = file->ends_in_data = file->has_its_mode = false;
     file->begin = *record;
     file->basis = BASIS_NONE;
     file->offset = file->flushed = 0;
@@ -171,7 +198,8 @@ static bool incoming_label(const struct incoming *file, int fd)
 {
     const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, file->begin.mtime };
 
-    return (fchmod(fd, receive_file_mode(&file->begin)) == 0 || errno == EPERM) &&
+    return (file->has_its_mode || fchmod(fd, receive_file_mode(&file->begin)) == 0 ||
+            errno == EPERM) &&
            futimens(fd, times) == 0;
 }
 

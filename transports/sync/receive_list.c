@@ -171,12 +171,6 @@ bool receive_enter(struct receiver *receiver, const struct record *record)
     return true;
 }
 
-static bool answer(struct receiver *receiver, uint8_t verdict)
-{
-    inflow_reply(receiver->in, &verdict, 1);
-    return true;
-}
-
 bool receive_leave(struct receiver *receiver, const struct record *record)
 {
     int state = receiver->level->state;
@@ -185,10 +179,10 @@ bool receive_leave(struct receiver *receiver, const struct record *record)
         return false;
     level_pop(receiver);
     ignore_leave(receiver->ignore);
-    return answer(receiver,
-                  state == LEVEL_NEW || (state == LEVEL_EXISTING && !receiver->request.add_only)
-                      ? VERDICT_WANTED
-                      : VERDICT_NONE);
+    bool labelled = state == LEVEL_NEW || (state == LEVEL_EXISTING && !receiver->request.add_only);
+
+    answer(receiver->answers, labelled ? VERDICT_WANTED : VERDICT_NONE);
+    return true;
 }
 
 bool receive_spare(struct receiver *receiver, const struct record *record)
@@ -263,34 +257,6 @@ static bool looks_unchanged(const struct receiver *receiver, const struct record
            record->head.stamp < copied_us - receiver->clock_lead_us - CLOCK_TICKS_US;
 }
 
-static bool answer_with_sums(struct receiver *receiver, const struct basis *basis, int64_t size,
-                             bool exists)
-{
-    struct wire_basis head = {
-        .stamp = basis_stamp(basis),
-        .same_size = basis->old >= 0 && basis->part < 0 ? basis->old_status.st_size : -1,
-        .sums = basis_chunks(basis, size),
-        .exists = exists,
-    };
-    int64_t chunk = chunk_bytes(size);
-
-    answer(receiver, VERDICT_COMPARE);
-    inflow_reply(receiver->in, &head, sizeof head);
-    for (int64_t offset = 0; offset < head.sums * chunk; offset += chunk) {
-        int64_t length = MIN(chunk, size - offset);
-        struct sum sum = basis_sum(basis, offset, length);
-
-        inflow_reply(receiver->in, &sum, sizeof sum);
-        receiver->summed += length;
-        if (receiver->summed < STEP_BYTES)
-            continue;
-        receiver->summed = 0;
-        if (!inflow_flush(receiver->in))
-            return false;
-    }
-    return true;
-}
-
 bool receive_file(struct receiver *receiver, const struct record *record)
 {
     const struct sync_request *request = &receiver->request;
@@ -301,20 +267,22 @@ bool receive_file(struct receiver *receiver, const struct record *record)
 
     if (found == FOUND_THE_END)
         return false;
-    if (exists ? looks_unchanged(receiver, record, &status) : found != FOUND_NOTHING)
-        return answer(receiver, VERDICT_NONE);
+    if (exists ? looks_unchanged(receiver, record, &status) : found != FOUND_NOTHING) {
+        answer(receiver->answers, VERDICT_NONE);
+        return true;
+    }
     bool with_part = level->state == LEVEL_EXISTING && receive_resumes(receiver, record) &&
                      !request->dry_run && !(exists && request->add_only);
 
     level->written = true;
     if (level->names)
         sweep_spare(receiver, temp_name_part(record->name).text);
-    if (!exists && !with_part)
-        return answer(receiver, VERDICT_WANTED);
     __attribute__((cleanup(basis_done))) struct basis basis =
-        basis_open(level->dir, record->name, record->head.size, with_part);
+        exists || with_part ? basis_open(level->dir, record->name, record->head.size, with_part)
+                            : BASIS_NONE;
 
-    if (!exists && basis.part < 0)
-        return answer(receiver, VERDICT_WANTED);
-    return answer_with_sums(receiver, &basis, record->head.size, exists);
+    if (exists || basis.part >= 0)
+        return answer_compare(receiver->answers, &basis, record->head.size, exists);
+    answer(receiver->answers, VERDICT_WANTED);
+    return true;
 }

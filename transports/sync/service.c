@@ -196,6 +196,26 @@ bool session_send(struct sync_session *session, enum message_type type, const vo
     return false;
 }
 
+bool session_send_aside(struct sync_session *session, const atomic_bool *stop,
+                        enum message_type type, const void *head, size_t head_size,
+                        const void *rest, size_t rest_size)
+{
+    g_autoptr(GByteArray) bytes = message_compose(type, session->id, head, head_size);
+    struct error cause = { 0 };
+    int status = GPT_TIMEOUT;
+
+    g_byte_array_append(bytes, rest, rest_size);
+    while (status == GPT_TIMEOUT && !*stop)
+        status = gpt_notify(session->peer, bytes->data, bytes->len, SESSION_TICK_MS);
+    if (status == GPT_OK || status == GPT_TIMEOUT)
+        return status == GPT_OK;
+    engine_error(session->peer, ERR_TRANSIENT, &cause);
+    g_mutex_lock(&session->service->lock);
+    session_break(session, &cause);
+    g_mutex_unlock(&session->service->lock);
+    return false;
+}
+
 static struct message *session_pop(struct sync_session *session, int wait_ms)
 {
     g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&session->service->lock);

@@ -50,6 +50,10 @@ bool session_check(struct sync_session *session);
 /* The body is in two parts. */
 bool session_send(struct sync_session *session, enum message_type type, const void *head,
                   size_t head_size, const void *rest, size_t rest_size);
+/* From another thread, which gives up once `stop` is set. Failing breaks the session. */
+bool session_send_aside(struct sync_session *session, const atomic_bool *stop,
+                        enum message_type type, const void *head, size_t head_size,
+                        const void *rest, size_t rest_size);
 /* Waits for the next message. What arrived before the peer was lost is still given. */
 struct message *session_take(struct sync_session *session);
 /* NULL if none has arrived, which is no failure. */
