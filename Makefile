@@ -57,7 +57,7 @@ NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo gethostbyname getpro
 STATIC := -static -s $(foreach name,$(NSS_FUNCTIONS),-Wl,--wrap=$(name),--defsym=__wrap_$(name)=abort)
 # Nor can it load anything: it has these verbs providers linked in, and no CUDA. Naming their symbols
 # is all that the macro of the same name does in verbs.h, and it lets one libcore.a serve both ways.
-RDMA_STATIC_PROVIDERS := mlx5 mlx4 bnxt_re irdma mana efa rxe
+RDMA_STATIC_PROVIDERS := mlx5 mlx4 bnxt_re irdma efa rxe
 STATIC += $(RDMA_STATIC_PROVIDERS:%=-Wl,-u,verbs_provider_%) \
           -Wl,--wrap=cuda_device,--defsym=__wrap_cuda_device=0
 
@@ -98,7 +98,8 @@ $(BUILD)/tests/unit/test_cuda: private LDFLAGS += '-Wl,-rpath,$$ORIGIN/../cuda'
 # What runs in the guests of the RDMA rig, linked as gpuprov is and as the agent is.
 RDMA_DRIVER := $(BUILD)/tests/integration/rdma_driver
 $(RDMA_DRIVER) $(RDMA_DRIVER)_static: | $(CUDA_STANDIN)
-$(RDMA_DRIVER) $(RDMA_DRIVER)_static: private LDFLAGS += -Wl,--wrap=ibv_query_device,--wrap=rdma_queue_post
+$(RDMA_DRIVER) $(RDMA_DRIVER)_static: private LDFLAGS += \
+    -Wl,--wrap=ibv_create_qp,--wrap=ibv_query_device,--wrap=rdma_queue_post
 
 $(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/libcore.a
 	@mkdir -p $(@D)

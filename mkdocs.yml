@@ -12,5 +12,6 @@ nav:
   - aws.md
   - ssh.md
   - agent.md
+  - rdma.md
   - performance.md
   - architecture.md

@@ -5,6 +5,7 @@
  *
  * Each answer is "DONE", and JSON with the status of the command and the state of the link.
  */
+#include <errno.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,13 +40,24 @@ static uint64_t number(const char *text)
     return text ? g_ascii_strtoull(text, NULL, 10) : 0;
 }
 
-/* The linker sends these two calls here. */
+/* The linker sends these calls here. */
+struct ibv_qp *__real_ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *shape);
+struct ibv_qp *__wrap_ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *shape);
 int __real_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits);
 int __wrap_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits);
 bool __real_rdma_queue_post(struct rdma_queue *queue, struct slice *const *slices, size_t count,
                             struct error *err);
 bool __wrap_rdma_queue_post(struct rdma_queue *queue, struct slice *const *slices, size_t count,
                             struct error *err);
+
+/* As on a device that has no reliable connections. */
+struct ibv_qp *__wrap_ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *shape)
+{
+    if (!str_equal(domain->context->device->name, getenv("UNRELIABLE_DEVICE")))
+        return __real_ibv_create_qp(domain, shape);
+    errno = EOPNOTSUPP;
+    return NULL;
+}
 
 /* Software RDMA has no limit of its own on a region's size. */
 int __wrap_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits)

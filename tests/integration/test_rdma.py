@@ -11,7 +11,7 @@ from tests.support.program import BUILD, wait_until
 from tests.support.rdma_rig import TCP_CABLE, Rig, address
 
 MIB = 1 << 20
-OK, INVALID, STALE = 0, -2, -8
+OK, INVALID, DENIED, STALE = 0, -2, -5, -8
 READABLE, WRITABLE = 1, 2
 NEAR, FAR = 0, 1
 RAILS = 0, 1
@@ -192,6 +192,12 @@ class Moving(Link):
         self.assertEqual(self.bytes_by_transport(0, "read", 70000), {"rdma": 2 * MIB})
         self.assertIn("MTU 1024", self.near.state()["rxe0"])
 
+    def test_ends_with_unequal_ports_use_the_pair_that_shares_a_subnet(self):
+        self.connect(far="export GPUPROV_RDMA_DEVICES=rxe1", rails=1)
+        self.register(0, MIB)
+        self.assertEqual(self.bytes_by_transport(0, "read"), {"rdma": MIB})
+        self.assertGreater(self.bytes_by_rail(0, "write")[1], MIB)
+
     def test_the_device_enforces_rights_and_unregistering(self):
         self.connect()
         self.near.ask("register", 0, "host", 8192, 0)
@@ -207,7 +213,12 @@ class Moving(Link):
         self.near.ask("wait", status=STALE)
         self.far.ask("differences", 1, 0, status=0)
 
+        self.near.ask("register", 3, "constant", 8192, 0)
+        self.far.ask("register", 3, "host", 8192, READABLE)
         self.wait_for_rails(2)
+        self.near.ask("start", 3, "read", 8192)
+        self.assertEqual(self.near.ask("wait", status=DENIED)["rails"], 2)
+
         self.register(2, 8192)
         self.move(2, "write")
         self.far.ask("unregister", 2)
@@ -274,8 +285,9 @@ class Explaining(Link):
 
     def test_an_end_that_cannot_use_rdma_says_why_and_tcp_serves(self):
         for before, reason in [("ulimit -l 64", "the locked-memory limit is 64 KiB"),
-                               ("export GPUPROV_RDMA_DEVICES=mlx5_0",
-                                "this host has no usable RDMA device; rxe0: not in GPUPROV_RDMA")]:
+                               ("export GPUPROV_RDMA_DEVICES=mlx5_0,rxe0 UNRELIABLE_DEVICE=rxe0",
+                                "this host has no usable RDMA device; rxe0: it has no reliable "
+                                "connections; rxe1: not in GPUPROV_RDMA_DEVICES")]:
             self.connect(far=before, rails=0)
             self.assertEqual(self.bytes_by_transport(SPARE, "write"), {"tcp": 4096})
             self.assertIn(f"rdma: on end2: {reason}", self.near.state()["detail"])
@@ -320,7 +332,7 @@ class Failing(Link):
 
         self.mend()
         self.wait_for_rails(2)
-        self.assertGreater(min(self.bytes_by_rail(0, "write")), 0)
+        self.assertGreater(min(self.bytes_by_rail(0, "write")), 65536)
         self.assertEqual(self.bytes_by_transport(1, "read"), {"rdma": 6 * MIB})
 
     def test_a_link_that_goes_down_on_the_receiver(self):

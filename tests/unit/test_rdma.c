@@ -192,7 +192,7 @@ static void test_keys_must_cover_the_segment(void)
     struct error err = { 0 };
     g_autofree struct rdma_keys *keys = rdma_keys_parse(&tag, sizeof tag, 2000, &err);
 
-    CU_ASSERT_PTR_NOT_NULL_FATAL(keys);
+    g_assert(keys);
     ASSERT_INT(rdma_key(keys, 1, 999), 11);
     ASSERT_INT(rdma_key(keys, 0, 1000), 20);
     CU_ASSERT_PTR_NULL(rdma_keys_parse(&tag, sizeof tag, 2001, &err));

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define DEVICES_VARIABLE "GPUPROV_RDMA_DEVICES"
+#define NOT_RELIABLE "it has no reliable connections"
 #define READS_MAX 16
 
 int rdma_numa_node(const char *folder)
@@ -112,6 +113,31 @@ static void device_close(struct rdma_device *device)
     ibv_close_device(device->context);
 }
 
+/* Some devices speak InfiniBand's verbs but make only other kinds of queue pair. A failure for any
+ * other reason is left to the rails, which explain it. */
+static bool refuses_reliable_connections(const struct rdma_device *device)
+{
+    struct ibv_cq *completions = ibv_create_cq(device->context, 1, NULL, NULL, 0);
+    struct ibv_qp_init_attr shape = {
+        .qp_type = IBV_QPT_RC, .send_cq = completions, .recv_cq = completions, .cap = { 1, 1, 1, 1 }
+    };
+    struct ibv_qp *pair = completions ? ibv_create_qp(device->domain, &shape) : NULL;
+    bool refuses = !pair && (errno == EOPNOTSUPP || errno == EINVAL);
+
+    g_clear_pointer(&pair, ibv_destroy_qp);
+    g_clear_pointer(&completions, ibv_destroy_cq);
+    return refuses;
+}
+
+static bool device_set_up(struct rdma_device *device, struct error *err)
+{
+    device->domain = ibv_alloc_pd(device->context);
+    if (!device->domain || (errno = ibv_query_device(device->context, &device->limits)) != 0 ||
+        fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK) != 0)
+        return error_errno(err, "cannot set it up");
+    return !refuses_reliable_connections(device) || error_set(err, ERR_UNAVAILABLE, NOT_RELIABLE);
+}
+
 static bool device_open(struct rdma_device *device, struct ibv_device *found, struct error *err)
 {
     g_autofree char *folder = g_build_filename(found->ibdev_path, "device", NULL);
@@ -121,15 +147,12 @@ static bool device_open(struct rdma_device *device, struct ibv_device *found, st
     if (found->transport_type == IBV_TRANSPORT_IWARP)
         return error_set(err, ERR_UNAVAILABLE, "iWARP is not supported");
     if (found->transport_type != IBV_TRANSPORT_IB)
-        return error_set(err, ERR_UNAVAILABLE, "it has no reliable connections");
+        return error_set(err, ERR_UNAVAILABLE, NOT_RELIABLE);
     *device = (struct rdma_device){ ibv_open_device(found), .numa_node = rdma_numa_node(folder) };
     if (!device->context)
         return error_errno(err, "cannot open /dev/infiniband/%s", found->dev_name);
-    device->domain = ibv_alloc_pd(device->context);
-    if (device->domain && (errno = ibv_query_device(device->context, &device->limits)) == 0 &&
-        fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK) == 0)
+    if (device_set_up(device, err))
         return true;
-    error_errno(err, "cannot set it up");
     device_close(device);
     return false;
 }

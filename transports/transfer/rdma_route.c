@@ -164,7 +164,7 @@ static unsigned pair_score(const struct pairing *pairing, unsigned i, unsigned j
         return 0;
     if ((uses && reach != REACH_SUBNET) || (active && reach == REACH_NONE))
         return 0;
-    return (unsigned)active << 24 | (RDMA_PORTS_MAX - uses) << 16 | (unsigned)reach << 8 |
+    return (active ? 1U << 24 : 0) | (RDMA_PORTS_MAX - uses) << 16 | (unsigned)reach << 8 |
            (RDMA_PORTS_MAX - (unsigned)abs((int)i - (int)j));
 }
 
