@@ -224,6 +224,19 @@ static void test_a_spent_budget_fails_the_request_with_each_cause(void)
     ASSERT_INT(first.slices + second.slices, 4);
 }
 
+static void test_many_rails_that_fail_in_turn_leave_a_switch_for_another_transport(void)
+{
+    AUTO(rig) rig = NULL;
+
+    fakes_init();
+    first.rails = 8;
+    first.stays_down = true;
+    first.at_submit = SLICE_FAILED;
+    rig = fakes_start();
+    ASSERT_INT(write_some(rig), GPT_OK);
+    CU_ASSERT(first.slices == 3 && second.slices == 1);
+}
+
 static void test_a_refusal_is_not_tried_elsewhere(void)
 {
     AUTO(rig) rig = NULL;
@@ -467,6 +480,7 @@ const struct test tests[] = {
     { TEST(test_a_rail_that_proves_slow_gets_less) },
     { TEST(test_each_kind_of_failure_moves_to_another_rail_and_then_another_transport) },
     { TEST(test_a_spent_budget_fails_the_request_with_each_cause) },
+    { TEST(test_many_rails_that_fail_in_turn_leave_a_switch_for_another_transport) },
     { TEST(test_a_refusal_is_not_tried_elsewhere) },
     { TEST(test_a_slice_is_not_retried_until_the_peer_has_fenced_its_rail) },
     { TEST(test_a_failed_path_is_probed_and_comes_back) },

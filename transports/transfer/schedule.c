@@ -282,6 +282,20 @@ static void note_cause(struct task *task, unsigned attempt, const char *transpor
         g_strdup_printf("%s%s%s %s", earlier ? earlier : "", earlier ? "; " : "", transport, why);
 }
 
+/* Eight rails behind one dead switch fail one by one, and would use up the whole budget. */
+static void hint_at_another_transport(struct task *task, const struct route *failed)
+{
+    const struct gpt_peer *peer = failed->channel.peer;
+
+    for (unsigned i = 0; i < peer->engine->slot_count; i++) {
+        if (i != failed->slot && peer->routes[i] && peer->routes[i]->paths_up > 0 &&
+            !task->remote->declined[i]) {
+            task->hint = (int8_t)i;
+            return;
+        }
+    }
+}
+
 void schedule_retry(struct route *route, unsigned rail)
 {
     struct path *path = &route->paths[rail];
@@ -297,6 +311,8 @@ void schedule_retry(struct route *route, unsigned rail)
             piece_end(piece);
             continue;
         }
+        if (piece->switches == SWITCHES_MAX)
+            hint_at_another_transport(task, route);
         metrics_of(route)->failovers++;
         g_clear_pointer(&piece->chunk, stage_give_back);
         queue_push_front(&route->channel.peer->queues[task->queue], piece);
