@@ -74,7 +74,6 @@ $(BUILD)/libgpuprov-transfer.so: $(call objects,transports/transfer) $(BUILD)/li
 	@$(LINK) -shared -Wl,-soname,$(@F),--version-script=transports/transfer/exports.map \
 	    $(if $(SANITIZE),,-Wl,--no-undefined) $(shell pkg-config --libs $(TRANSFER_LIBRARIES))
 
-# Found beside the library, wherever the two and the header's folder are moved together.
 $(BUILD)/gpuprov-transfer.pc: transports/transfer/gpuprov_transfer.h base/base.h
 	@install -D -m 644 $< $(BUILD)/include/$(<F)
 	@printf '%s\n' 'Name: gpuprov-transfer' 'Description: The transfer engine of gpuprov' \
@@ -123,10 +122,10 @@ bench: all $(BENCH_PROGRAMS) ## Measure beside OpenTofu and Ansible; needs root
 lint: ## Formatting, static analysis, strict warnings and include direction
 	@scripts/install-packages build lint
 	@$(MAKE) BUILD=$(BUILD)/strict WERROR=-Werror all
-	@scripts/lint -std=c11 $(WARNINGS) $(INCLUDES)
+	@scripts/lint -std=c11 $(WARNINGS) $(INCLUDES) -idirafter transports/transfer
 
 format: ## Format the C sources
-	@find $(CORE) cmd tests -name '*.[ch]' | xargs clang-format -i
+	@find $(CORE) cmd tests examples -name '*.[ch]' | xargs clang-format -i
 
 sanitize: ## The tests under ASan and UBSan, and those with threads under ThreadSanitizer
 	@$(MAKE) BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CFLAGS='-O1 -g' test

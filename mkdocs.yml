@@ -13,5 +13,6 @@ nav:
   - ssh.md
   - agent.md
   - rdma.md
+  - transfer.md
   - performance.md
   - architecture.md

@@ -110,6 +110,7 @@ static void test_a_removed_peer_is_locked_out_until_it_is_added_again(void)
     ASSERT_REFUSED(gpt_peer_wait(rig->near.peer, RIG_WAIT_MS), GPT_DENIED, "authentication failed");
     ASSERT_NO_HANDLE(gpt_peer_find(rig->far.engine, "near"), GPT_NOT_FOUND, "no peer named near");
     CU_ASSERT(gpt_peer_add(rig->far.engine, "near", rig_key, NULL, 0) == rig->far.peer);
+    ASSERT_INT(gpt_peer_wait(rig->near.peer, RIG_WAIT_MS), GPT_OK);
     assert_rig_is_unharmed(rig);
 }
 
@@ -278,6 +279,19 @@ static void test_a_dead_peer_holds_up_no_other_and_its_requests_end(void)
     gpt_close(dead);
 }
 
+static void test_a_trickle_of_writes_does_not_put_off_the_deadline(void)
+{
+    AUTO(rig) rig = rig_new(&(struct rig_options){ { .transports = "tcp", .timeout_ms = 700 } });
+    struct gpt_request request = rig_request(rig, GPT_WRITE, 0, 8);
+
+    progress_stop(rig->far.engine);
+    for (int i = 0; i < 100 && rig_info(rig->near.peer).connected; i++) {
+        ASSERT_INT(gpt_submit(rig->batch, &request, 1), GPT_OK);
+        gpt_wait(rig->batch, 50);
+    }
+    CU_ASSERT(!rig_info(rig->near.peer).connected);
+}
+
 static void test_notifications_keep_their_order_and_wait_for_the_receiver(void)
 {
     AUTO(rig) rig = rig_new(&on_tcp);
@@ -422,6 +436,7 @@ const struct test tests[] = {
     { TEST(test_an_adopted_socket_needs_no_port_and_encrypts_unless_both_decline) },
     { TEST(test_a_restarted_peer_is_rejoined_and_its_old_segments_are_stale) },
     { TEST(test_a_dead_peer_holds_up_no_other_and_its_requests_end) },
+    { TEST(test_a_trickle_of_writes_does_not_put_off_the_deadline) },
     { TEST(test_notifications_keep_their_order_and_wait_for_the_receiver) },
     { TEST(test_a_last_notification_leaves_before_the_engine_closes) },
     { TEST(test_an_idle_link_sleeps_with_no_timer) },

@@ -246,8 +246,6 @@ static void send_some(struct cable *cable)
     while (bytes > 0) {
         struct frame *frame = cable->first;
 
-        if (frame->count > 1 && cable->activity)
-            ++*cable->activity;
         bytes = spans_consume(frame->spans, &frame->done, frame->count, bytes);
         if (frame->done == frame->count)
             frame_drop(cable);
@@ -421,6 +419,9 @@ static void cable_ready(void *data, uint32_t events)
     struct cable *cable = data;
 
     cable->intake = events == EPOLLOUT ? 0 : INTAKE_BYTES;
+    /* That a socket takes bytes shows nothing, but room in a full one was made by the peer. */
+    if ((events & EPOLLOUT) && cable->blocked && cable->activity)
+        ++*cable->activity;
     if (events & (EPOLLOUT | EPOLLERR | EPOLLHUP))
         cable->blocked = false;
     if (cable->state == CABLE_CONNECTING && !cable->blocked)

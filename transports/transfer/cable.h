@@ -95,7 +95,7 @@ struct cable {
 
     const struct carrier *carrier;
     struct channel *channel;
-    uint64_t *activity; /* counts the carrier's payload bytes, or NULL */
+    uint64_t *activity; /* changes when the peer is seen to move data; may be NULL */
 
     struct tls *tls;
     bool encrypted;

@@ -94,6 +94,9 @@ static void dial_failed(struct gpt_peer *peer, int status, const char *why)
     g_autofree char *text = g_strdup_printf("%s: %s", address, why);
 
     note_failure(peer, status, text);
+    peer->denials = status == GPT_DENIED ? peer->denials + 1 : 0;
+    if (peer->denials == 1)
+        peer->backoff_us = 0;
     dial_later(peer);
 }
 
@@ -123,7 +126,7 @@ void contact_drop(struct gpt_peer *peer, int status, const char *why)
         cable->peer = NULL;
     }
     peer->attempt = NULL;
-    peer->dial_us = peer->backoff_us = 0;
+    peer->dial_us = peer->backoff_us = peer->denials = 0;
     note_failure(peer, status, why);
 }
 
@@ -137,10 +140,12 @@ static void bury(struct cable *cable)
         disconnect(peer, cable->status, cable->why);
     } else if (cable == peer->attempt) {
         peer->attempt = NULL;
-        if (cable->adopted)
+        if (cable->adopted) {
             note_failure(peer, cable->status, cable->why);
-        else
+            peer->denials = cable->status == GPT_DENIED ? DENIALS_MAX : 0;
+        } else {
             dial_failed(peer, cable->status, cable->why);
+        }
     } else if (cable->carrier) {
         cable->carrier->broken(cable);
     } else if (cable->status == GPT_DENIED && !peer->cable && peer->status != GPT_DENIED) {
@@ -276,6 +281,7 @@ static void greet_control(struct cable *cable, const json_object *hello)
     peer->attempt = NULL;
     peer->cable = cable;
     peer->status = GPT_OK;
+    peer->denials = 0;
     peer->incarnation = json_get_int(hello, "incarnation");
     peer->last_hello = json_get_int(hello, "number");
     if (!cable->dials)

@@ -117,11 +117,16 @@ static bool peer_has_answer(void *data)
 {
     const struct gpt_peer *peer = data;
 
-    return peer_is_ready(peer) || peer->removed || peer->status == GPT_DENIED;
+    return peer_is_ready(peer) || peer->removed || peer->denials >= DENIALS_MAX;
 }
 
 int peer_await(struct gpt_peer *peer, int64_t deadline_us)
 {
+    /* The other end may have been put right since. */
+    if (peer->denials >= DENIALS_MAX && peer->address.ss_family != AF_UNSPEC && deadline_us) {
+        peer->dial_us = peer->denials = 0;
+        engine_advance(peer->engine);
+    }
     if (progress_wait(peer->engine, peer_has_answer, peer, deadline_us) == GPT_CANCELLED)
         return GPT_CANCELLED;
     if (peer_is_ready(peer))

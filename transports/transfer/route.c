@@ -168,8 +168,8 @@ static void route_disconnect(struct route *route)
     if (ops_of(route)->disconnect)
         ops_of(route)->disconnect(&route->channel);
     for (unsigned rail = 0; rail < route->path_count; rail++) {
-        schedule_withdraw(route, rail);
-        schedule_retry(route, rail);
+        collect_withdraw(route, rail);
+        collect_retry(route, rail);
     }
     g_free(route);
 }
@@ -239,7 +239,7 @@ static void path_reset(struct route *route, unsigned rail, bool fence)
     if (path->state == PATH_BROKEN && engine->now_us - path->up_us > STEADY_US)
         path->backoff_us = 0;
     path_back_off(engine, path);
-    schedule_withdraw(route, rail);
+    collect_withdraw(route, rail);
     path->heard_us = engine->now_us;
     path_set_state(route, rail, fence ? PATH_FENCING : PATH_DOWN);
     if (fence)
@@ -357,11 +357,8 @@ bool route_on_fence(struct gpt_peer *peer, const char *body, size_t size)
 
     if (!route)
         return false;
-    /* A rail that the transport never spoke of has nothing to reset. */
-    if (rail < route->path_count) {
-        rail_down(&route->channel, rail, "the peer saw it fail");
-        path_reset(route, rail, route->paths[rail].pending > 0);
-    }
+    rail_down(&route->channel, rail, "the peer saw it fail");
+    path_reset(route, rail, route->paths[rail].pending > 0);
     send_about_rail(route, FRAME_FENCED, rail);
     return true;
 }
@@ -374,7 +371,7 @@ bool route_on_fenced(struct gpt_peer *peer, const char *body, size_t size)
     if (!route || route->paths[rail].state != PATH_FENCING)
         return false;
     path_set_state(route, rail, PATH_DOWN);
-    schedule_retry(route, rail);
+    collect_retry(route, rail);
     if (route->paths[rail].up_after_fence)
         rail_up(&route->channel, rail);
     return true;

@@ -3,10 +3,10 @@
  *
  *   engine.c    opening and closing            progress.c  the lock, the loop and waiting
  *   peer.c      peers, as callers see them     contact.c   dialling, accepting and greeting
- *   route.c     channels, rails and fences     schedule.c  slices: placing and collecting them
+ *   route.c     channels, rails and fences     schedule.c  placing slices on rails
  *   region.c    local memory and files         segment.c   peers' regions
  *   batch.c     requests                       stage.c     host buffers for staging
- *   notify.c    notifications and events
+ *   notify.c    notifications and events       collect.c   taking slices off them
  *
  * 1. One lock guards everything. Every function here is called with it held.
  * 2. Callbacks only take note. Consequences follow in engine_advance(), so nothing is freed under
@@ -24,6 +24,8 @@
 #define PRIORITY_COUNT 3
 #define BURST_SLICES_MAX 1024
 #define WHY_BYTES 320
+/* A peer that has only just opened its engine may not have added this one yet. */
+#define DENIALS_MAX 5
 
 /* A thread's way to sleep until another needs it. */
 struct sleeper {
@@ -150,6 +152,8 @@ struct gpt_peer {
     uint64_t contact_id; /* the dialler's hello, by which further streams join */
     int status;          /* while it is not connected, with `why` */
     char why[WHY_BYTES];
+
+    unsigned denials; /* of its key, in a row */
 
     struct route *routes[TRANSPORTS_MAX];
     char *absences[TRANSPORTS_MAX]; /* why there is no route */
@@ -297,13 +301,17 @@ void schedule_task(struct task *task);
 void schedule_advance(struct gpt_peer *peer);
 /* Ends the queued pieces of stopped and stale tasks. With a status, ends them all. */
 void schedule_purge(struct gpt_peer *peer, int status, const char *why);
-/* Takes a rail's slices off it, into its `fenced` queue. */
-void schedule_withdraw(struct route *route, unsigned rail);
-/* Queues those again, or fails the ones whose budget is spent. */
-void schedule_retry(struct route *route, unsigned rail);
 /* When max_bandwidth, which is set, next lets something go. */
 int64_t schedule_next_turn(struct gpt_peer *peer);
 void schedule_done(struct gpt_engine *engine);
+
+/* collect.c */
+/* Whether any slice had ended. */
+bool collect_ended(struct gpt_peer *peer);
+/* Takes a rail's slices off it, into its `fenced` queue. */
+void collect_withdraw(struct route *route, unsigned rail);
+/* Queues those again, or fails the ones whose budget is spent. */
+void collect_retry(struct route *route, unsigned rail);
 
 /* batch.c */
 void task_fail(struct task *task, int status, const char *format, ...) G_GNUC_PRINTF(3, 4);

@@ -148,7 +148,7 @@ struct transport_ops {
      * descriptor will wake it, or returns false to be polled again. A last poll() follows. */
     bool (*arm)(struct channel *channel, unsigned rail);
 
-    /* Tears down this end of a rail, in whatever state it is. On return its slices are forgotten,
+    /* Tears down this end of any rail, even one never built. On return its slices are forgotten,
      * and nothing that either end started on it touches this end's memory. */
     void (*reset)(struct channel *channel, unsigned rail);
     /* At the leading end, for a rail that was reset or reported down: builds it afresh, even if an
