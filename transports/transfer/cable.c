@@ -14,6 +14,8 @@
 
 /* Read with a header, in the hope of further frames. Payload that comes with it is copied. */
 #define READ_AHEAD_BYTES 8192
+/* So little is quicker to copy together here than for the kernel to gather. */
+#define PACK_BYTES_MAX 1024
 #define BOUNCE_BYTES ((size_t)256 << 10)
 /* What one cable may read before the others have their turn. */
 #define INTAKE_BYTES MIB(2)
@@ -86,12 +88,17 @@ size_t cable_socket_read(struct cable *cable, struct iovec *parts, size_t count)
 
     if (cable->intake <= 0 || cable->state == CABLE_BROKEN)
         return 0;
-    got = recvmsg(cable->fd, &message, MSG_DONTWAIT);
+    got = count == 1 ? recv(cable->fd, parts->iov_base, parts->iov_len, MSG_DONTWAIT)
+                     : recvmsg(cable->fd, &message, MSG_DONTWAIT);
     if (got == 0)
         cable_break(cable, GPT_UNREACHABLE, "the peer closed the connection");
     else if (got < 0 && errno != EAGAIN && errno != EINTR)
         cable_break(cable, GPT_UNREACHABLE, "the connection was lost: %s", g_strerror(errno));
     /* After a short read, another would only find the socket empty. */
+    if (got > 0 && cable->state == CABLE_OPEN) {
+        cable->engine->hot_cable = cable;
+        cable->reads++;
+    }
     cable->intake = got == (ssize_t)parts_bytes(parts, count) ? cable->intake - got : 0;
     return MAX(got, 0);
 }
@@ -115,9 +122,15 @@ static size_t note_sent(struct cable *cable, ssize_t sent, size_t offered)
 static size_t socket_write(struct cable *cable, struct iovec *parts, size_t count, int flags)
 {
     struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
+    size_t bytes = parts_bytes(parts, count);
+    char packed[PACK_BYTES_MAX], *end = packed;
 
-    return note_sent(cable, sendmsg(cable->fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL),
-                     parts_bytes(parts, count));
+    flags |= MSG_DONTWAIT | MSG_NOSIGNAL;
+    if (bytes > sizeof packed)
+        return note_sent(cable, sendmsg(cable->fd, &message, flags), bytes);
+    for (size_t i = 0; i < count; i++)
+        end = mempcpy(end, parts[i].iov_base, parts[i].iov_len);
+    return note_sent(cable, send(cable->fd, packed, bytes, flags), bytes);
 }
 
 size_t cable_socket_write(struct cable *cable, struct iovec *parts, size_t count)
@@ -438,6 +451,14 @@ static void cable_ready(void *data, uint32_t events)
         cable_flush(cable);
 }
 
+bool cable_poll(struct cable *cable)
+{
+    unsigned reads = cable->reads;
+
+    cable_ready(cable, EPOLLIN);
+    return cable->reads != reads;
+}
+
 struct cable *cable_new(struct gpt_engine *engine, int fd, struct gpt_peer *peer, bool dials)
 {
     struct cable *cable = g_new0(struct cable, 1);
@@ -476,6 +497,8 @@ void cable_break(struct cable *cable, int status, const char *format, ...)
     va_end(arguments);
     cable->status = status;
     cable->state = CABLE_BROKEN;
+    if (cable->engine->hot_cable == cable)
+        cable->engine->hot_cable = NULL;
     engine_unwatch(cable->engine, cable->fd);
     g_clear_pointer(&cable->lender, lender_free);
     close(cable->fd);

@@ -109,6 +109,7 @@ struct cable {
     struct lender *lender;
 
     int64_t intake; /* how much more this turn may take from the socket */
+    unsigned reads;
     char *in;
     size_t in_start, in_end, in_capacity;
     struct span *expected;
@@ -132,6 +133,8 @@ void frame_add(struct frame *frame, struct span span);
 void cable_queue(struct cable *cable, struct frame *frame);
 void cable_send(struct cable *cable, enum frame_type type, const void *body, size_t size);
 void cable_flush(struct cable *cable);
+/* Reads without having been told that there is anything. True if there was. */
+bool cable_poll(struct cable *cable);
 /* From the carrier's frame(): the payload goes to these spans, which the cable uses up. */
 void cable_expect(struct cable *cable, struct span *spans, size_t count);
 

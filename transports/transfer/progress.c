@@ -17,6 +17,7 @@
 #include "transports/transfer/runtime.h"
 
 #define LEASE_US 1000
+#define LOOK_EVERY_US 20
 #define SPIN_US 100
 #define SPIN_IN_FLIGHT_US 500 /* an answer is on its way */
 #define YIELD_AFTER_US 20     /* the thread that will answer may need this very core */
@@ -146,14 +147,29 @@ void progress_keep_up(struct gpt_engine *engine, int64_t now_us)
     engine->progress.lease_us += engine->now_us - now_us;
 }
 
-/* First lets other threads have the lock, and with `idle` the core too. */
-static void turn(struct gpt_engine *engine, bool idle)
+/* While spinning, it is quicker to read the cable that spoke last than to ask first. */
+static void spin(struct gpt_engine *engine)
+{
+    struct progress *progress = &engine->progress;
+    bool heard;
+
+    if (!engine->hot_cable || engine->now_us - progress->looked_us >= LOOK_EVERY_US) {
+        handle_ready(engine);
+        return;
+    }
+    heard = cable_poll(engine->hot_cable);
+    engine_advance(engine);
+    if (heard)
+        progress->active_us = engine->now_us;
+}
+
+/* Lets other threads have the lock, and with `idle` the core too. */
+static void pause_for_others(struct gpt_engine *engine, bool idle)
 {
     engine_unlock(&engine);
     if (idle)
         sched_yield();
     engine_lock(engine);
-    handle_ready(engine);
 }
 
 static struct timespec timespec_from(int64_t us)
@@ -197,13 +213,14 @@ static void drive(struct gpt_engine *engine, struct sleeper *sleeper, int64_t de
 
     if (quiet_us < (engine->in_flight ? SPIN_IN_FLIGHT_US : SPIN_US) ||
         until_us <= engine->now_us || !arm(engine)) {
-        turn(engine, quiet_us > YIELD_AFTER_US && until_us > engine->now_us);
+        pause_for_others(engine, quiet_us > YIELD_AFTER_US && until_us > engine->now_us);
+        spin(engine);
         return;
     }
     sleeper_sleep(engine, sleeper, true, until_us);
     /* The worker, woken to make way for a caller, must not take the caller's work with it. */
     if (sleeper == &engine->progress.driver || engine->progress.callers == 0)
-        turn(engine, false);
+        handle_ready(engine);
 }
 
 static void follow(struct gpt_engine *engine, int64_t deadline_us)
@@ -238,7 +255,7 @@ bool progress_outwait(struct gpt_engine *engine, bool (*done)(void *), void *dat
     if (over)
         return true;
     if (deadline_us == 0) {
-        turn(engine, false);
+        handle_ready(engine);
         return done(data);
     }
     if (progress->worker.on_duty)
@@ -318,8 +335,9 @@ int gpt_progress(struct gpt_engine *engine, int timeout_ms)
     }
     /* A caller that spins here is about to reply or to call again. Either sends the answers, and
      * a reply shares their packet. If it does neither, the worker sends them. */
+    engine->now_us = g_get_monotonic_time();
     engine->holds_back = progress->has_thread && engine->due_us > engine->now_us;
-    handle_ready(engine);
+    spin(engine);
     engine->holds_back = false;
     take_lease(engine);
     return GPT_OK;

@@ -79,6 +79,7 @@ struct gpt_engine {
     int64_t listen_at_us; /* when to accept again, after running out of descriptors */
     uint64_t hellos;
     GPtrArray *cables, *peers;
+    struct cable *hot_cable; /* the last that had something to read */
     unsigned next_peer; /* to be asked for an event */
 
     GHashTable *regions, *region_names; /* by id, which owns them; by name */
