@@ -55,7 +55,8 @@ static void receive_output(struct gpt_engine *engine, struct gpt_peer *peer)
     do {
         tell(peer, BUFFER_BYTES);
         length = hear(engine, peer);
-        if (length > BUFFER_BYTES || fwrite(gpt_region_address(inbox), 1, length, stdout) < length) {
+        if (length > BUFFER_BYTES ||
+            fwrite(gpt_region_address(inbox), 1, length, stdout) < length) {
             fprintf(stderr, "pipe: cannot write the output\n");
             exit(1);
         }

@@ -4,18 +4,19 @@ Every figure is the median of several short trials, taken in turn with those it 
 """
 import contextlib
 import functools
-import os
 import pathlib
 import socket
 import statistics
 import subprocess
+import time
 from typing import Callable, Iterator
 
 from tests.bench.report import Report
 from tests.support.program import BUILD, RIGS, wait_until
 
 KIB, MIB = 1 << 10, 1 << 20
-TRIALS = int(os.environ.get("GPUPROV_BENCH_TRIALS", 7))
+TRIALS_MAX = 9
+COMPARISON_SECONDS = 7  # After which a slow machine makes do with three trials.
 TRIAL_SECONDS = 0.1
 UCX_PORT = 13337
 
@@ -52,7 +53,10 @@ def ucx(transports: str, test: str, block: int, count: int) -> float:
 
 
 def medians(*trials: Callable[[], float]) -> list[float]:
-    rounds = [[trial() for trial in trials] for _ in range(TRIALS)]
+    deadline = time.monotonic() + COMPARISON_SECONDS
+    rounds: list[list[float]] = []
+    while len(rounds) < (TRIALS_MAX if time.monotonic() < deadline else 3):
+        rounds.append([each() for each in trials])
     return [statistics.median(values) for values in zip(*rounds)]
 
 
@@ -94,10 +98,12 @@ def measure_tcp(report: Report) -> None:
         work = f"TCP, unencrypted, {size_text(block)} x {blocks}"
         rate(work, plain, "UCX put", put, times=1.5)
         rate(work, plain, "bare socket", bare, times=0.85)
-    plain, tls, put = medians(trial(ours, "tcp", "pingpong", 8, 1),
-                              trial(ours, "tls", "pingpong", 8, 1),
-                              trial(ucx, "tcp", "ucp_put_lat", 8, 4000))
+    plain, tls, put, tagged = medians(trial(ours, "tcp", "pingpong", 8, 1),
+                                      trial(ours, "tls", "pingpong", 8, 1),
+                                      trial(ucx, "tcp", "ucp_put_lat", 8, 3000),
+                                      trial(ucx, "tcp", "tag_lat", 8, 6000))
     report.ratio("TCP, unencrypted, 8 bytes, one way", plain, "UCX put", put, "us", times=1)
+    report.ratio("TCP, unencrypted, 8 bytes, one way", plain, "UCX tagged", tagged, "us", times=1)
     report.ratio("TCP with TLS, 8 bytes, one way", tls, "UCX put, unencrypted", put, "us")
 
 

@@ -118,7 +118,7 @@ static void test_a_malformed_frame_ends_the_connection_and_harms_nothing(void)
 {
     static const struct {
         struct frame_header header;
-        uint32_t body[4];
+        uint32_t body[FRAME_ALIGNMENT / 4];
     } frames[] = {
         { { 0, 0 } },
         { { 99, 0 } },
@@ -140,7 +140,7 @@ static void test_a_malformed_frame_ends_the_connection_and_harms_nothing(void)
 
     for (size_t i = 0; i < G_N_ELEMENTS(frames); i++) {
         AUTO(rig) rig = rig_new(&(struct rig_options){ { .plaintext = 1, .no_worker = 1 } });
-        ssize_t size = (ssize_t)(sizeof frames[i].header + MIN(frames[i].header.body_bytes, 16));
+        ssize_t size = (ssize_t)MIN(frame_head_bytes(frames[i].header), sizeof frames[i]);
         struct gpt_event *event;
 
         ASSERT_INT(write(rig->near.peer->cable->fd, &frames[i], size), size);

@@ -154,13 +154,14 @@ struct frame *frame_new(enum frame_type type, size_t body_bytes, size_t spans)
 {
     struct frame_header header = { type, body_bytes };
     size_t front = sizeof(struct frame) + (spans + 1) * sizeof(struct span);
-    size_t bytes = front + sizeof header + body_bytes;
+    size_t bytes = front + frame_head_bytes(header);
     struct frame *frame = g_malloc(bytes);
     char *head = (char *)frame + front;
 
     *frame = (struct frame){ .body = head + sizeof header, .own_bytes = bytes, .count = 1 };
-    frame->spans[0] = (struct span){ .memory = head, .length = sizeof header + body_bytes };
+    frame->spans[0] = (struct span){ .memory = head, .length = frame_head_bytes(header) };
     memcpy(head, &header, sizeof header);
+    memset(frame->body + body_bytes, 0, frame_head_bytes(header) - sizeof header - body_bytes);
     return frame;
 }
 
@@ -368,9 +369,9 @@ static size_t take_buffered(struct cable *cable)
         if (have < sizeof header)
             break;
         memcpy(&header, start, sizeof header);
-        if (header.body_bytes <= FRAME_BODY_BYTES_MAX && have < sizeof header + header.body_bytes)
-            return sizeof header + header.body_bytes;
-        cable->in_start += sizeof header + header.body_bytes;
+        if (header.body_bytes <= FRAME_BODY_BYTES_MAX && have < frame_head_bytes(header))
+            return frame_head_bytes(header);
+        cable->in_start += frame_head_bytes(header);
         if (header.body_bytes > FRAME_BODY_BYTES_MAX ||
             !contact_frame(cable, header.type, start + sizeof header, header.body_bytes))
             cable_break(cable, GPT_FAILED, "the peer sent a malformed frame (type %u, %u bytes)",

@@ -36,6 +36,10 @@ enum frame_type {
     FRAME_DONE,
 };
 
+/* The kernel copies fastest between addresses that are aligned alike, so a body is padded to bring
+ * a payload to the start of a cache line. */
+#define FRAME_ALIGNMENT 64
+
 struct frame_header {
     uint32_t type;
     uint32_t body_bytes;
@@ -59,6 +63,15 @@ struct frame {
     size_t count, done;
     struct span spans[]; /* the first is the header and the body */
 };
+
+/* With the header and the padding. */
+static inline size_t frame_head_bytes(struct frame_header header)
+{
+    size_t bytes = sizeof header + header.body_bytes;
+    bool has_payload = header.type == FRAME_WRITE || header.type == FRAME_DATA;
+
+    return has_payload ? bytes + -bytes % FRAME_ALIGNMENT : bytes;
+}
 
 struct cable;
 

@@ -80,7 +80,7 @@ struct gpt_engine {
     uint64_t hellos;
     GPtrArray *cables, *peers;
     struct cable *hot_cable; /* the last that had something to read */
-    unsigned next_peer; /* to be asked for an event */
+    unsigned next_peer;      /* to be asked for an event */
 
     GHashTable *regions, *region_names; /* by id, which owns them; by name */
     struct gpt_region *last_checked;
