@@ -12,6 +12,7 @@ nav:
   - aws.md
   - ssh.md
   - agent.md
+  - sync.md
   - rdma.md
   - transfer.md
   - performance.md

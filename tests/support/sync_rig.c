@@ -99,9 +99,9 @@ const char *script(const char *text)
 {
     static char *out;
     const char *argv[] = { "/bin/sh", "-ec", text, NULL };
-    g_autofree char *previous = g_steal_pointer(&out);
     int status = -1;
 
+    g_clear_pointer(&out, g_free);
     g_spawn_sync(NULL, (char **)argv, NULL, 0, NULL, NULL, &out, NULL, &status, NULL);
     ASSERT_TEXT(status == 0 ? "" : text, "");
     if (out && g_str_has_suffix(out, "\n"))

@@ -29,7 +29,7 @@ struct pair {
     bool was_root;
 };
 
-struct pair *pair_new(const struct pair_options *options);
+struct pair *pair_new(const struct pair_options *given);
 void pair_free(struct pair *pair);
 DEFINE_AUTO(pair)
 

@@ -155,7 +155,7 @@ static GPtrArray *commit_take_group(struct commit *commit)
 static void *commit_run(void *data)
 {
     struct commit *commit = data;
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&commit->lock);
+    HOLD(&commit->lock);
 
     for (GPtrArray *group; (group = commit_take_group(commit));) {
         commit->busy = true;
@@ -174,7 +174,7 @@ static void commit_add(struct commit *commit, const struct item *head, const cha
 {
     size_t size = strlen(name) + 1;
     struct item *item = g_malloc(sizeof *item + size);
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&commit->lock);
+    HOLD(&commit->lock);
 
     *item = *head;
     memcpy(item->name, name, size);
@@ -205,7 +205,7 @@ void commit_directory(struct commit *commit, struct dir *dir, mode_t mode, struc
 
 void commit_wait(struct commit *commit)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&commit->lock);
+    HOLD(&commit->lock);
 
     commit->hurry = commit->queued->len > 0;
     g_cond_broadcast(&commit->changed);

@@ -59,7 +59,8 @@ static bool dest_refuse(struct sync_session *session, const char *path, enum err
 {
     g_autofree char *shown = text_printable(path);
 
-    return error_set(session->err, kind, "%.800s: %s", shown, why);
+    error_set(session->err, kind, "%.800s: %s", shown, why);
+    return false;
 }
 
 static bool dest_refuse_errno(struct sync_session *session, const char *path)

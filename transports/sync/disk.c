@@ -78,11 +78,11 @@ int dir_open_file(struct dir *dir, const char *name, int flags)
 
 DIR *dir_list(struct dir *dir)
 {
-    AUTO_FD fd = dir_open_file(dir, ".", O_RDONLY | O_DIRECTORY);
+    int fd = dir_open_file(dir, ".", O_RDONLY | O_DIRECTORY);
     DIR *listing = fd < 0 ? NULL : fdopendir(fd);
 
-    if (listing)
-        fd = -1;
+    if (!listing)
+        fd_close(&fd);
     return listing;
 }
 

@@ -25,6 +25,9 @@ static inline void fd_close(int *fd)
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
 
+/* Until the end of the scope. */
+#define HOLD(mutex) G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(mutex)
+
 /* A directory, which is opened when it is first needed. It holds a reference to its parent. */
 struct dir {
     struct dir *parent; /* NULL for the one that holds the top of the tree; its name is a path */

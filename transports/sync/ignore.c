@@ -50,7 +50,7 @@ static void rules_add_line(GArray *rules, guint base, char *line)
     if (!*line)
         return;
     rule.segments = g_strsplit(line, "/", -1);
-    g_array_append_val(rules, rule);
+    g_array_append_vals(rules, &rule, 1);
 }
 
 static void rules_add(GArray *rules, guint base, const char *patterns, size_t size)

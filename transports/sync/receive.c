@@ -241,7 +241,7 @@ void receive_session(struct sync_session *session)
     };
     AUTO(message) message = session_take(session);
     g_autofree char *path = NULL;
-    struct opening opening = { 0 };
+    struct opening opening = { .dest = "", .source_name = "", .tag = "", .excludes = "" };
     struct record last = { 0 };
 
     if (message && opening_parse(session, message, &opening))

@@ -125,7 +125,7 @@ static enum found directory_prepare(struct receiver *receiver, const struct reco
                                     struct dir *dir)
 {
     const struct sync_request *request = &receiver->request;
-    struct stat status;
+    struct stat status = { 0 };
     enum found found = look_up(receiver, record, &status);
     int parent = dir->parent->fd;
 
@@ -220,7 +220,7 @@ bool receive_link(struct receiver *receiver, const struct record *record)
     const struct sync_request *request = &receiver->request;
     const struct dir *dir = receiver->level->dir;
     size_t size = record->head.data_size;
-    struct stat status;
+    struct stat status = { 0 };
 
     if (size == 0 || size >= PATH_MAX || memchr(record->data, '\0', size))
         return session_malformed(receiver->session, "a link's target is not a path");
@@ -261,7 +261,7 @@ bool receive_file(struct receiver *receiver, const struct record *record)
 {
     const struct sync_request *request = &receiver->request;
     struct level *level = receiver->level;
-    struct stat status;
+    struct stat status = { 0 };
     enum found found = look_up_and_clear(receiver, record, &status);
     bool exists = found == FOUND_ENTRY;
 

@@ -120,7 +120,7 @@ static void session_break(struct sync_session *session, const struct error *caus
 struct sync_session *sync_session_new(struct sync_service *service, struct gpt_peer *peer,
                                       struct error *err)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&service->lock);
+    HOLD(&service->lock);
     g_autoptr(GRand) random = g_rand_new(); /* The shared one would repeat itself after a fork. */
     uint64_t high = g_rand_int(random);
     struct sync_session *session = session_add(service, peer, high << 32 | g_rand_int(random));
@@ -155,7 +155,7 @@ bool session_connect(struct sync_session *session)
             return false;
         g_usleep(G_TIME_SPAN_MILLISECOND); /* A peer that was removed fails without waiting. */
     }
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&session->service->lock);
+    HOLD(&session->service->lock);
 
     /* Nothing has been sent, so connections that were lost until now have cost nothing. */
     session->broken.kind = ERR_NONE;
@@ -167,7 +167,7 @@ bool session_check(struct sync_session *session)
 {
     if (session->tick && !session->tick(session->data))
         return false;
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&session->service->lock);
+    HOLD(&session->service->lock);
 
     if (session->broken.kind) {
         *session->err = session->broken;
@@ -218,7 +218,7 @@ bool session_send_aside(struct sync_session *session, const atomic_bool *stop,
 
 static struct message *session_pop(struct sync_session *session, int wait_ms)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&session->service->lock);
+    HOLD(&session->service->lock);
 
     if (wait_ms > 0 && session->inbox.length == 0 && !session->broken.kind)
         g_cond_wait_until(&session->arrived, &session->service->lock,
@@ -267,7 +267,7 @@ bool session_engine_failed(struct sync_session *session)
 
 unsigned session_share(struct sync_session *session, unsigned frames)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&session->service->lock);
+    HOLD(&session->service->lock);
     unsigned count = g_hash_table_size(session->service->sessions);
 
     return MAX(2, frames / ((count + 1) / 2));
@@ -353,7 +353,7 @@ static void dispatch_notification(struct sync_service *service, struct gpt_event
             service->hooks.message(service->hooks.data, event->peer, message->body, message->size);
         return;
     }
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&service->lock);
+    HOLD(&service->lock);
     struct sync_session *session = g_hash_table_lookup(service->sessions, &header->session);
 
     if (!session && header->type == MESSAGE_OPEN)
@@ -366,7 +366,7 @@ static void dispatch_notification(struct sync_service *service, struct gpt_event
 static void sessions_break(struct sync_service *service, const struct gpt_peer *peer,
                            const struct error *cause)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&service->lock);
+    HOLD(&service->lock);
     g_autoptr(GList) sessions = g_hash_table_get_values(service->sessions);
 
     for (const GList *link = sessions; link; link = link->next)
@@ -444,7 +444,7 @@ static void *pinger_run(void *data)
     struct sync_service *service = data;
     int64_t period_us = MIN(service->hooks.timeout_ms / 4, SECONDS(1)) * 1000;
     int64_t due_us = 0;
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&service->lock);
+    HOLD(&service->lock);
 
     while (!service->closing) {
         if (g_hash_table_size(service->sessions) == 0) {
