@@ -145,7 +145,14 @@ json_object *engine_status(struct engine *engine, struct cost *cost)
 
 void engine_interrupt(struct engine *engine, enum interruption level)
 {
+    GHashTableIter iter;
+    void *provider;
+
     engine->interruption = MAX(engine->interruption, level);
+    g_hash_table_iter_init(&iter, engine->providers);
+    while (g_hash_table_iter_next(&iter, NULL, &provider))
+        provider_withhold(provider,
+                          engine->interruption == INTERRUPT_STOP ? WITHHELD_ALL : WITHHELD_CREATES);
     if (engine->plan)
         executor_interrupt(engine->plan->executor, level);
 }
@@ -294,13 +301,17 @@ static int64_t engine_review(struct engine *engine)
     }
     EACH(const struct action, action, engine->plan->actions) {
         enum outcome outcome = action->task ? action->task->outcome : OUTCOME_NONE;
+        bool failed = outcome == OUTCOME_FAILED || outcome == OUTCOME_HALTED ||
+                      (outcome == OUTCOME_SKIPPED && pause_ms < 0);
 
         if (action->hold == HOLD_REFUSED)
             g_hash_table_insert(engine->consent.refused, action_key(action),
                                 g_strdup(action->hold_reason));
-        else if (outcome == OUTCOME_FAILED || outcome == OUTCOME_HALTED ||
-                 (outcome == OUTCOME_SKIPPED && pause_ms < 0))
+        else if (failed)
             g_hash_table_add(engine->consent.failed, action_key(action));
+        /* A replacement that failed and was kept now has the address. */
+        if (failed && action->op == OP_REPLACE)
+            g_hash_table_add(engine->consent.failed, g_strdup(action->address));
     }
     return pause_ms;
 }

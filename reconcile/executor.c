@@ -345,12 +345,15 @@ static void task_stop(struct task *task)
 static void task_advance(struct task *task)
 {
     struct step pending = task->pending;
+    const struct error *err = pending.future ? future_error(pending.future) : NULL;
 
     task->queued = false;
     if (task->outcome || task->blockers || task->running_children)
         return;
     if (!task->started) {
         task_begin(task);
+    } else if (err && err->kind == ERR_CANCELLED && task_must_stop(task)) {
+        task_stop(task);
     } else if (pending.future && future_settled(pending.future)) {
         AUTO(future) future = future_ref(pending.future);
 

@@ -123,7 +123,7 @@ const char *plan_text(struct plan *plan, const char *format, ...)
     return text_keep(plan, text);
 }
 
-static struct task *gate_new(struct plan *plan)
+struct task *plan_gate(struct plan *plan)
 {
     return executor_add(plan->executor, &(struct task){ 0 });
 }
@@ -135,10 +135,10 @@ static struct resource *resource_get(struct plan *plan, const char *address)
     if (resource)
         return resource;
     resource = g_new(struct resource, 1);
-    resource->may_build = gate_new(plan);
-    resource->built = gate_new(plan);
-    resource->may_remove = gate_new(plan);
-    resource->removed = gate_new(plan);
+    resource->may_build = plan_gate(plan);
+    resource->built = plan_gate(plan);
+    resource->may_remove = plan_gate(plan);
+    resource->removed = plan_gate(plan);
     task_needs(resource->built, resource->may_build);
     task_needs(resource->removed, resource->may_remove);
     g_hash_table_insert(plan->resources, g_strdup(address), resource);

@@ -105,6 +105,8 @@ const char *plan_text(struct plan *plan, const char *format, ...) G_GNUC_PRINTF(
 struct action *plan_add(struct plan *plan, const struct action *from);
 void plan_hold(struct plan *plan, struct action *action, enum hold hold, const char *reason);
 
+/* Adds a task that does nothing, for others to be ordered by. */
+struct task *plan_gate(struct plan *plan);
 /* Adds a task that builds or changes a resource, or one that removes it or a part of it. */
 struct task *plan_build(struct plan *plan, const char *address, const struct task *task);
 struct task *plan_remove(struct plan *plan, const char *address, const struct task *task);

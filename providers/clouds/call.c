@@ -29,6 +29,9 @@ struct exchange {
     char *page;
     unsigned pages, faults, throttles;
     int64_t began_ms;
+    bool has_slot;
+    struct timer *timer; /* while it is among the provider's waiting, */
+    GList link;          /* by this */
 };
 
 static void exchange_schedule(struct exchange *exchange, int64_t delay_ms);
@@ -234,26 +237,85 @@ static void exchange_answered(struct future *future, void *arg)
         exchange_end(exchange, !request->parse || request->parse(call, &reply, &err) ? NULL : &err);
 }
 
-static void exchange_send(void *arg)
-{
-    struct exchange *exchange = arg;
-    struct cloud_call *call = &exchange->run->call;
-    AUTO(future) future = exchange->request.send(call, exchange->request.arg, exchange->page);
-
-    future_then(future, exchange_answered, exchange);
-}
-
-/* Takes the account's next free slot at or after the delay. */
-static void exchange_schedule(struct exchange *exchange, int64_t delay_ms)
+/* How long the account makes a request wait. Its slot is lost if a throttle comes meanwhile. */
+static int64_t exchange_take_turn(struct exchange *exchange)
 {
     struct provider *provider = exchange->run->call.provider;
     const struct cloud_ops *ops = provider->ops;
     int64_t now_ms = loop_now_ms(provider->world->loop);
     int64_t slot_ms = provider->paced_until_ms - ops->request_burst * ops->request_gap_ms;
 
+    if (provider->throttled_until_ms > now_ms) {
+        exchange->has_slot = false;
+        return provider->throttled_until_ms - now_ms;
+    }
+    if (exchange->has_slot)
+        return 0;
+    exchange->has_slot = true;
     provider->paced_until_ms = MAX(provider->paced_until_ms, now_ms) + ops->request_gap_ms;
-    slot_ms = MAX(slot_ms, provider->throttled_until_ms);
-    loop_after(provider->world->loop, MAX(delay_ms, slot_ms - now_ms), exchange_send, exchange);
+    return MAX(slot_ms - now_ms, 0);
+}
+
+static void exchange_send(void *arg)
+{
+    struct exchange *exchange = arg;
+    struct cloud_call *call = &exchange->run->call;
+    int64_t delay_ms = loop_closing(call->provider->world->loop) ? 0 : exchange_take_turn(exchange);
+    AUTO(future) future = NULL;
+
+    if (delay_ms) {
+        exchange_schedule(exchange, delay_ms);
+        return;
+    }
+    exchange->has_slot = false;
+    future = exchange->request.send(call, exchange->request.arg, exchange->page);
+    future_then(future, exchange_answered, exchange);
+}
+
+static bool exchange_is_withheld(const struct exchange *exchange)
+{
+    enum withheld withheld = exchange->run->call.provider->withheld;
+
+    return withheld == WITHHELD_ALL || (withheld == WITHHELD_CREATES && exchange->request.creates);
+}
+
+static void exchange_wake(void *arg)
+{
+    struct exchange *exchange = arg;
+
+    g_queue_unlink(&exchange->run->call.provider->waiting, &exchange->link);
+    if (exchange_is_withheld(exchange))
+        exchange_end(exchange, &ERROR_CLOSING);
+    else
+        exchange_send(exchange);
+}
+
+static void exchange_schedule(struct exchange *exchange, int64_t delay_ms)
+{
+    struct provider *provider = exchange->run->call.provider;
+
+    if (!delay_ms) {
+        loop_after(provider->world->loop, 0, exchange_send, exchange);
+        return;
+    }
+    exchange->link.data = exchange;
+    g_queue_push_tail_link(&provider->waiting, &exchange->link);
+    exchange->timer =
+        loop_after(provider->world->loop, exchange_is_withheld(exchange) ? 0 : delay_ms,
+                   exchange_wake, exchange);
+}
+
+void provider_withhold(struct provider *provider, enum withheld withheld)
+{
+    provider->withheld = withheld;
+    for (const GList *link = provider->waiting.head; link; link = link->next) {
+        struct exchange *exchange = link->data;
+
+        if (!exchange_is_withheld(exchange))
+            continue;
+        timer_cancel(&exchange->timer);
+        exchange->timer = loop_after(provider->world->loop, 0, exchange_wake, exchange);
+    }
 }
 
 void cloud_send(struct cloud_call *call, const struct cloud_request *request)

@@ -178,6 +178,12 @@ struct cloud_ops {
     GDestroyNotify session_free;
 };
 
+enum withheld {
+    WITHHELD_NONE,
+    WITHHELD_CREATES,
+    WITHHELD_ALL,
+};
+
 /* One account of one cloud, for the length of a run. */
 struct provider {
     char *name;
@@ -191,6 +197,8 @@ struct provider {
     struct future *login;
     int64_t paced_until_ms;
     int64_t throttled_until_ms;
+    GQueue waiting;
+    enum withheld withheld;
 };
 
 /* Settings are in the form of spec_to_json(); NULL is none. */
@@ -198,6 +206,8 @@ struct provider *provider_new(const struct cloud_ops *ops, const char *name, jso
                               struct world *world, struct error *err);
 void provider_free(struct provider *provider);
 DEFINE_AUTO(provider)
+/* From now on, such a request is ERR_CANCELLED if it has to wait for its turn or to be repeated. */
+void provider_withhold(struct provider *provider, enum withheld withheld);
 
 /* Gives a struct cloud_output. An operation that the cloud leaves out succeeds with nothing. */
 struct future *cloud_start(struct provider *provider, enum cloud_op op,

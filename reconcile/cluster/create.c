@@ -65,10 +65,21 @@ static struct step creation_fail(struct task *task, const struct error *err)
     return step_fail_to(task, CREATE_FAILED, err->kind, err->text);
 }
 
+/* Its nodes count already. The limit may be lower than when an earlier run chose their offer. */
+static char *creation_refusal(const struct creation *creation)
+{
+    const struct node *first = creation->first;
+    const struct fleet *fleet = first->cluster->fleet;
+
+    return budget_refusal(fleet, fleet->spent_microusd - first->billed_microusd,
+                          first->offer.price_microusd, 1);
+}
+
 static struct step create_looking(struct task *task)
 {
     struct creation *creation = task->data;
     guint bound = creation_bind(creation);
+    g_autofree char *refusal = NULL;
 
     if (bound == creation->nodes->len)
         return step_next(CREATE_DONE);
@@ -86,6 +97,9 @@ static struct step create_looking(struct task *task)
                              &(struct error){ ERR_CAPACITY, "only some of the nodes were made" });
     if (creation->sends == SENDS_MAX)
         return creation_fail(task, &creation->failure);
+    refusal = creation_refusal(creation);
+    if (refusal)
+        return step_fail_to(task, CREATE_FAILED, ERR_UNAVAILABLE, refusal);
     EACH(struct node, node, creation->nodes) {
         if (node->sent)
             tombstone_add(node); /* If the first one turns up after all, it is one too many. */

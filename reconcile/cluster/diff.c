@@ -8,6 +8,8 @@
  */
 #include "reconcile/cluster/diff.h"
 
+#include <string.h>
+
 struct action *draft_action(struct draft *draft, const char *address, struct action action)
 {
     const struct cluster_spec *want = draft->cluster->want;
@@ -17,12 +19,12 @@ struct action *draft_action(struct draft *draft, const char *address, struct act
     action.kind = &cluster_kind;
     action.resource = draft->cluster->record.address;
     action.address = address;
+    draft->acts = true;
     if (removes && draft->protected && !action.hold) {
         action.destroys = true;
         action.hold = HOLD_REFUSED;
-        action.hold_reason = lifting
-                                 ? "it is protected until this apply has lifted that; apply again"
-                                 : "it is protected; apply `protect: false` to the cluster first";
+        action.hold_reason =
+            lifting ? "it is protected until this apply has lifted that; apply again" : PROTECTED;
     }
     return plan_add(draft->plan, &action);
 }
@@ -54,6 +56,12 @@ static void draft_clear_first(struct draft *draft, const struct node *node, stru
     g_ptr_array_add(draft->clearing->pdata[rank], action);
 }
 
+static void draft_keep(struct draft *draft, const struct node *node)
+{
+    draft->keeps_nodes = true;
+    node->place->disputed |= node->place->key_changed;
+}
+
 static void draft_teardown(struct draft *draft, struct node *node, struct action from,
                            enum teardown_way way)
 {
@@ -69,12 +77,14 @@ static void draft_teardown(struct draft *draft, struct node *node, struct action
     if (way != TEARDOWN_FORGET)
         node_cost(node, &from.cost, -1);
     action = draft_action(draft, node->record.address, from);
-    if (!action->hold) {
+    if (action->hold) {
+        draft_keep(draft, node);
+    } else {
         action->task = draft_remove(draft, teardown_task(node, way));
-        task_after(own_host ? draft->vacated : NULL, action->task);
+        task_after(own_host ? draft->outlook->vacated : NULL, action->task);
         draft->members_change |= node->record.stored;
+        draft->outlook->freed_microusd -= action->cost.microusd;
     }
-    draft->keeps_nodes |= action->hold;
     draft_clear_first(draft, node, action);
 }
 
@@ -109,7 +119,7 @@ static void draft_lost(struct draft *draft, struct node *node)
 
     node_presence(node, &instance);
     if (node->place->key_changed)
-        action.reason = "every node is missing and the key has changed: is this another account?";
+        action.reason = KEY_CHANGED;
     else if (instance && instance->reason)
         action.reason = plan_text(draft->plan, "it is gone: %s", instance->reason);
     else
@@ -213,15 +223,15 @@ static void draft_removal(struct draft *draft, struct node *node)
     }
 }
 
-/* Its replacement was approved when it was launched. */
+/* A replacement that this journal launched was approved then. */
 static void draft_superseded(struct draft *draft, struct node *node)
 {
-    struct action from = { OP_DELETE, .subject = node->record.key,
-                           .reason = "it has been replaced" };
+    struct action from = { OP_DELETE, .subject = node->record.key, .reason = "it has been replaced",
+                           .destroys = !str_equal(node->successor->replaces, node->record.key) };
     struct action *action;
 
     node_cost(node, &from.cost, -1);
-    if (!node->successor->was_ready && !node->successor->task) {
+    if (node_state(node->successor) != NODE_READY && !node->successor->task) {
         from.hold = HOLD_FAILED;
         from.hold_reason = "its replacement is not ready";
     }
@@ -240,7 +250,7 @@ static bool cluster_has_conflict(const struct cluster *cluster)
     return false;
 }
 
-static void draft_forget(struct draft *draft)
+static void draft_forget(struct draft *draft, guint first_action)
 {
     struct cluster *cluster = draft->cluster;
     const GPtrArray *actions = draft->plan->actions;
@@ -254,7 +264,7 @@ static void draft_forget(struct draft *draft)
             return;
     }
     task = draft_remove(draft, forget_task(cluster));
-    for (guint i = draft->first_action; i < actions->len; i++)
+    for (guint i = first_action; i < actions->len; i++)
         task_needs(task, ((const struct action *)actions->pdata[i])->task);
     if (action)
         action->task = task;
@@ -266,39 +276,80 @@ static void clearing_free(void *actions)
         g_ptr_array_unref(actions);
 }
 
-static void cluster_diff(struct cluster *cluster, struct plan *plan, struct task *vacated)
+static void draft_free(void *draft)
+{
+    g_ptr_array_unref(((struct draft *)draft)->clearing);
+    g_free(draft);
+}
+
+/* Begins a cluster's plan with what goes regardless of any launch. */
+static struct draft *draft_new(struct cluster *cluster, struct plan *plan, struct outlook *outlook)
 {
     const struct engine *engine = cluster->fleet->engine;
-    g_autoptr(GPtrArray) clearing = g_ptr_array_new_with_free_func(clearing_free);
-    struct draft draft = { plan,
-                           cluster,
-                           engine,
-                           .vacated = vacated,
-                           .clearing = clearing,
-                           .first_action = plan->actions->len };
-    bool builds = cluster->want && !cluster_has_conflict(cluster);
+    struct draft *draft = g_new(struct draft, 1);
+    guint first_action = plan->actions->len;
 
-    draft.protected = cluster_is_protected(cluster) || (cluster->want && cluster->want->protect);
-    draft.removed = executor_add(plan->executor, &(struct task){ 0 });
-    g_ptr_array_set_size(clearing, (int)cluster->size);
+    *draft = (struct draft){
+        plan,
+        cluster,
+        engine,
+        outlook,
+        cluster_forbids_deletes(cluster),
+        .removed = plan_gate(plan),
+        .clearing = g_ptr_array_new_with_free_func(clearing_free),
+    };
+    g_ptr_array_set_size(draft->clearing, (int)cluster->size);
+    task_after(outlook->removed, draft->removed);
     EACH(struct node, node, cluster->nodes) {
         if (engine_targets(engine, node->record.address, false))
-            draft_removal(&draft, node);
+            draft_removal(draft, node);
         else
-            draft.keeps_nodes = true;
+            draft_keep(draft, node);
     }
-    if (builds) {
-        draft.record = draft_build(&draft, record_task(cluster));
-        draft_growth(&draft);
-        draft_drift(&draft);
-        EACH(struct node, node, cluster->nodes)
-            if (node->role == ROLE_SUPERSEDED &&
-                engine_targets(engine, node->record.address, false))
-                draft_superseded(&draft, node);
-    } else if (!cluster->want && cluster->record.stored && !draft.keeps_nodes &&
-               engine->options.goal != GOAL_SWEEP) {
-        draft_forget(&draft);
-    }
+    if (!cluster->want && cluster->record.stored && !draft->keeps_nodes &&
+        engine->options.goal != GOAL_SWEEP)
+        draft_forget(draft, first_action);
+    return draft;
+}
+
+static void draft_finish(struct draft *draft)
+{
+    struct cluster *cluster = draft->cluster;
+
+    if (!cluster->want || cluster_has_conflict(cluster))
+        return;
+    draft->record = draft_build(draft, record_task(cluster));
+    draft_growth(draft);
+    draft_drift(draft);
+    EACH(struct node, node, cluster->nodes)
+        if (node->role == ROLE_SUPERSEDED &&
+            engine_targets(draft->engine, node->record.address, false))
+            draft_superseded(draft, node);
+}
+
+static int action_compare(const void *a, const void *b, void *unused)
+{
+    return strcmp((*(struct action *const *)a)->resource, (*(struct action *const *)b)->resource);
+}
+
+/* Every removal is planned before any launch, which may need the money that it frees. */
+static void clusters_diff(struct fleet *fleet, struct plan *plan)
+{
+    g_autoptr(GPtrArray) drafts = g_ptr_array_new_with_free_func(draft_free);
+    struct outlook outlook = { plan_gate(plan), plan_gate(plan) };
+    guint first_action = plan->actions->len;
+
+    EACH(struct cluster, cluster, fleet->clusters)
+        if (engine_targets(fleet->engine, cluster->record.address, true))
+            g_ptr_array_add(drafts, draft_new(cluster, plan, &outlook));
+    outlook.spent_microusd = fleet->spent_microusd - outlook.freed_microusd;
+    EACH(struct draft, draft, drafts)
+        draft_finish(draft);
+    /* The sort is stable. */
+    if (plan->actions->len > first_action)
+        g_qsort_with_data(plan->actions->pdata + first_action,
+                          (int)(plan->actions->len - first_action), sizeof(void *), action_compare,
+                          NULL);
 }
 
 /* A place that cannot be read matters if anything of ours is, or could be, there. */
@@ -319,19 +370,22 @@ static void place_diff(const struct place *place, struct plan *plan)
 void fleet_diff(void *state, struct plan *plan)
 {
     struct fleet *fleet = state;
-    struct task *vacated = executor_add(plan->executor, &(struct task){ 0 });
     struct cost cost;
 
     EACH(struct cluster, cluster, fleet->clusters)
         cluster_survey(cluster);
     cost = fleet_cost(fleet);
     cost_merge(&plan->before, &cost);
+    EACH(struct node, node, ledger_list(fleet->ledger, &node_type)) {
+        node->task = NULL;
+        node->replaced = false;
+        node_bill(node);
+    }
+    fleet->spent_microusd = cost.microusd;
     EACH(const char, problem, fleet->problems)
         g_ptr_array_add(plan->problems, g_strdup(problem));
     EACH(const struct place, place, fleet->places)
         place_diff(place, plan);
-    EACH(struct cluster, cluster, fleet->clusters)
-        if (engine_targets(fleet->engine, cluster->record.address, true))
-            cluster_diff(cluster, plan, vacated);
+    clusters_diff(fleet, plan);
     sweep_diff(fleet, plan);
 }

@@ -5,17 +5,25 @@
 
 #include "reconcile/cluster/fleet.h"
 
+/* What the plans of the clusters share. */
+struct outlook {
+    struct task *removed;   /* a gate: that of every cluster */
+    struct task *vacated;   /* the same, for nodes on own hosts alone */
+    int64_t freed_microusd; /* by those removals */
+    int64_t spent_microusd; /* once they and the launches so far planned are done */
+};
+
 struct draft {
     struct plan *plan;
     struct cluster *cluster;
     const struct engine *engine;
+    struct outlook *outlook;
     bool protected;
     struct task *record;  /* stores the spec, before anything is built */
     struct task *removed; /* a gate: the nodes that go before any launch have gone, or leaked */
-    struct task *vacated; /* a gate for all clusters: the same, for nodes on own hosts */
     struct task *launch;
     GPtrArray *clearing; /* by rank: NULL, or the actions that must be done before its launch */
-    guint first_action;  /* the index in the plan of the cluster's first */
+    bool acts;           /* the plan has an action for the cluster */
     bool keeps_nodes;    /* some node is not being removed */
     bool members_change;
     bool replacing;

@@ -107,7 +107,7 @@ static void drift_adopt(struct drift *drift, struct node *node, const struct ins
     bool ours = str_equal(instance->identity.owner, draft->engine->owner);
     struct action *action = draft_action(
         draft, node->record.address,
-        (struct action){ OP_ADOPT,
+        (struct action){ OP_ADOPT, .subject = "adoption",
                          .reason = ours ? "it is running, and the journal does not know it"
                                         : plan_text(draft->plan, "--adopt takes it from owner %s",
                                                     instance->identity.owner) });
@@ -154,6 +154,16 @@ static void drift_node(struct drift *drift, struct node *node, bool protect,
     action = draft_action(draft, node->record.address, from);
     if (!action->hold)
         action->task = drift_node_task(drift, node, start);
+}
+
+/* A node that only `protect` keeps needs the tag as the others do, and must lose it likewise. */
+static void drift_leaver(struct drift *drift, struct node *node, bool protect)
+{
+    const struct instance *instance;
+
+    node_presence(node, &instance);
+    if (drift->draft->protected && instance && instance->identity.protect != protect)
+        g_ptr_array_add(drift->untagged, node);
 }
 
 static void drift_firewall(struct drift *drift, struct node *node)
@@ -244,11 +254,12 @@ void draft_drift(struct draft *draft)
         settings_changes(cluster, changes, draft->replacing);
     spec_changes = json_length(changes);
     EACH(struct node, node, cluster->nodes) {
-        if ((node->role == ROLE_MEMBER || node->role == ROLE_OUTDATED) &&
-            engine_targets(draft->engine, node->record.address, false))
+        if (!engine_targets(draft->engine, node->record.address, false))
+            continue;
+        if (node->role == ROLE_MEMBER || node->role == ROLE_OUTDATED)
             drift_node(&drift, node, protect, setup_digest);
-        else if (!protect && node_protects(node)) /* Or a node that is to go could never go. */
-            g_ptr_array_add(untagged, node);
+        else if (node->role == ROLE_SURPLUS || node->role == ROLE_SUPERSEDED)
+            drift_leaver(&drift, node, protect);
     }
     drift_firewalls(&drift);
     reason = drift_reason(&drift, spec_changes);
@@ -262,7 +273,6 @@ void draft_drift(struct draft *draft)
         drift_repair(&drift, action ? action->task : NULL);
     EACH(struct node, node, draft->members_change ? told : NULL)
         drift_node_task(&drift, node, NODE_CONFIGURING);
-    if (!draft->launch && draft->plan->actions->len == draft->first_action &&
-        !str_equal(cluster->record.state, "ready"))
+    if (!draft->launch && !draft->acts && !str_equal(cluster->record.state, "ready"))
         draft_build(draft, settle_task(cluster));
 }

@@ -181,6 +181,18 @@ struct site *site_get(const struct place *place, const char *cluster)
     return site;
 }
 
+/* The disks of one create all carry its first rank, so theirs tells nothing. */
+struct site *site_of_holders(const struct place *place, const struct identity *identity,
+                             enum side_kind kind)
+{
+    bool any_rank = kind == SIDE_DISK && place->provider->ops->batch_max > 1;
+    g_autofree char *name =
+        g_strdup_printf("%s/%s/%" G_GINT64_FORMAT, identity->cluster ? identity->cluster : "",
+                        identity->attempt ? identity->attempt : "", any_rank ? -1 : identity->rank);
+
+    return site_get(place, name);
+}
+
 static struct provider *spec_provider(struct fleet *fleet, const char *name)
 {
     const struct engine_options *options = &fleet->engine->options;
@@ -244,6 +256,9 @@ void node_count(const struct node *node, int change)
     place->occupied = true;
     site_get(place, NULL)->nodes += change;
     site_get(place, node->cluster->record.key)->nodes += change;
+    site_of_holders(place, &node->identity, SIDE_ADDRESS)->nodes += change;
+    if (place->provider->ops->batch_max > 1)
+        site_of_holders(place, &node->identity, SIDE_DISK)->nodes += change;
 }
 
 bool cluster_uses_own_hosts(struct cluster *cluster)
@@ -263,6 +278,7 @@ void node_forget(struct node *node)
         pin_drop(ledger, login.alias);
     }
     ledger_remove(ledger, &node->record);
+    node_bill(node);
     cluster_changed(node->cluster);
 }
 

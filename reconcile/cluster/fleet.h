@@ -10,7 +10,7 @@
 
 #include "reconcile/cluster/cluster.h"
 
-/* Counts the nodes that keep side resources in use: of one cluster, or of all, in one region. */
+/* Counts the nodes that keep side resources in use: in one region: some of them, or all. */
 struct site {
     unsigned nodes;
     unsigned foreign_nodes;
@@ -37,12 +37,14 @@ struct place {
     bool occupied;             /* the project has nodes here */
     bool known;                /* it was listed, under the account that the journal has */
     struct error err;          /* why it is not known */
-    bool key_changed;          /* the vendor names no account, and the key is not the journal's */
-    GPtrArray *ids;            /* of the recorded instances */
-    GPtrArray *kept;           /* of the futures that listings point into */
-    GPtrArray *sides;          /* from the last full listing, less those since deleted */
-    GHashTable *by_id;         /* the last listing's instances, */
-    GHashTable *by_claim;      /* and the same by attempt and rank */
+    bool key_changed;     /* the vendor names no account, and a new key sees none of the nodes, */
+    bool disputed;        /* and the plan does not give them all up */
+    bool expects_nodes;   /* the plan launches here */
+    GPtrArray *ids;       /* of the recorded instances */
+    GPtrArray *kept;      /* of the futures that listings point into */
+    GPtrArray *sides;     /* from the last full listing, less those since deleted */
+    GHashTable *by_id;    /* the last listing's instances, */
+    GHashTable *by_claim; /* and the same by attempt and rank */
     struct future *listing;
     int64_t listed_ms;                /* when that listing was asked for, */
     uint64_t listed_tick, sides_tick; /* and the fleet's tick then */
@@ -75,12 +77,16 @@ struct cluster {
     GPtrArray *nodes;
     GArray *choices;       /* of struct choice, in the order to try them */
     GPtrArray *no_offers;  /* of strings: places that offer nothing, each with the reason */
+    bool offers_may_come;  /* one of those reasons may pass */
     struct node **holders; /* by rank, below size: who has it, or NULL */
     GPtrArray *members;    /* by rank: the nodes that know each other */
     json_object *shared_config;
     char *shared_digest;
     char *public_key;
 };
+
+#define PROTECTED "it is protected; apply `protect: false` to the cluster first"
+#define KEY_CHANGED "every node is missing and the key has changed: is this another account?"
 
 enum presence {
     PRESENCE_UNKNOWN,
@@ -125,10 +131,11 @@ struct node {
     struct place *place;
     enum role role;
     struct node *successor;
-    struct task *task;   /* the one in the plan that makes its rank ready */
-    bool replaced;       /* the plan replaces it */
-    bool gone;           /* no longer counts in its sites */
-    uint64_t acted_tick; /* when its last effect ended */
+    struct task *task;       /* the one in the plan that makes its rank ready */
+    bool replaced;           /* the plan replaces it */
+    bool gone;               /* no longer counts in its sites */
+    int64_t billed_microusd; /* its part of the fleet's spending */
+    uint64_t acted_tick;     /* when its last effect ended */
     struct future *probe;
     bool just_started, finish_asked, configured, setup_asked;
     unsigned deletes;
@@ -145,10 +152,11 @@ struct fleet {
     GPtrArray *clusters; /* by name */
     GPtrArray *places;
     GHashTable *sites;
-    GPtrArray *kept;     /* of the futures that choices point into */
-    GPtrArray *jobs;     /* of the sweep's tasks */
-    GPtrArray *problems; /* of strings */
-    uint64_t tick;       /* orders effects and listings where the clock is too coarse */
+    GPtrArray *kept;        /* of the futures that choices point into */
+    GPtrArray *jobs;        /* of the sweep's tasks */
+    GPtrArray *problems;    /* of strings */
+    uint64_t tick;          /* orders effects and listings where the clock is too coarse */
+    int64_t spent_microusd; /* by the hour: as planning found it, then as tasks change it */
     char *private_key, *public_key;
 };
 
@@ -167,6 +175,9 @@ GPtrArray *candidate_places(struct fleet *fleet, const struct candidate *candida
 struct place *place_get(struct fleet *fleet, struct provider *provider, const char *region);
 /* With no cluster, the site of the whole region. */
 struct site *site_get(const struct place *place, const char *cluster);
+/* The site of the nodes that a disk or an address with this identity could belong to. */
+struct site *site_of_holders(const struct place *place, const struct identity *identity,
+                             enum side_kind kind);
 /* Attempt and rank, as one string that the caller frees. */
 char *identity_claim(const struct identity *identity);
 /* What the cluster's resources should carry, with no attempt. It borrows every string. */
@@ -224,15 +235,17 @@ const struct candidate *node_fit(const struct node *node, json_object *changes);
 /* Whether a resource that carries this identity is ours, or is being adopted. */
 bool fleet_owns(const struct fleet *fleet, const struct identity *identity);
 /* By the journal or by a tag; and what this apply should leave it as. */
-/* Whether the node carries the tag that protects its whole cluster. */
-bool node_protects(const struct node *node);
 bool cluster_is_protected(const struct cluster *cluster);
 bool cluster_should_protect(const struct cluster *cluster);
+/* Whether the plan must delete none of its nodes and disks. */
+bool cluster_forbids_deletes(const struct cluster *cluster);
 /* Why a node cannot be seen. */
 const char *node_unseen_reason(const struct node *node);
 /* The node's hourly price, if it is billing, times count. */
 void node_cost(const struct node *node, struct cost *cost, int64_t count);
 struct cost fleet_cost(const struct fleet *fleet);
+/* Brings the fleet's spending up to date with a node that is being made, started or is gone. */
+void node_bill(struct node *node);
 /* Each as the spec spells it. The caller frees; an offer with no GPUs gives NULL. */
 char *offer_gpus_text(const struct offer *offer);
 char *disk_text(int64_t bytes);
@@ -252,7 +265,8 @@ struct search {
 
 /* The first choice that is not ruled out, or NULL. */
 const struct choice *choice_next(const struct cluster *cluster, struct search *search);
-bool fleet_has_budget(const struct fleet *fleet);
+/* Whether a later search could find what this one did not. */
+bool choices_may_improve(const struct cluster *cluster);
 /* NULL if max_hourly_cost allows the nodes to start, else the reason, which the caller frees. */
 char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t price_microusd,
                      int64_t count);

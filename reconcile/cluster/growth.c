@@ -10,7 +10,9 @@ struct growth {
     struct draft *draft;
     GPtrArray *actions; /* the unheld ones, */
     GArray *ranks;      /* and the rank of each */
-    bool move_is_held;  /* the cluster should move, and may not */
+    enum hold hold;     /* of the launch as a whole */
+    const char *hold_reason;
+    bool needs_savings; /* it fits in the budget only once the plan's removals are done */
 };
 
 static void describe(json_object *changes, const char *field, const char *value)
@@ -55,6 +57,14 @@ static const char *vacancy_reason(const struct draft *draft, int64_t rank)
     return plan_text(draft->plan, "the cluster needs %d nodes", (int)cluster->size);
 }
 
+static void growth_hold(struct growth *growth, enum hold hold, const char *reason)
+{
+    if (growth->hold == HOLD_REFUSED)
+        return;
+    growth->hold = hold;
+    growth->hold_reason = reason;
+}
+
 static void growth_add(struct growth *growth, int64_t rank, struct action from)
 {
     struct draft *draft = growth->draft;
@@ -79,7 +89,9 @@ static void growth_add(struct growth *growth, int64_t rank, struct action from)
 
 static bool node_is_deleted_first(const struct node *node)
 {
-    return node->cluster->want->replace == REPLACE_DELETE_FIRST ||
+    bool is_failed_replacement = node->replaces && !node->was_ready;
+
+    return node->cluster->want->replace == REPLACE_DELETE_FIRST || is_failed_replacement ||
            (node->place->provider->ops->features & CLOUD_OWN_HOSTS);
 }
 
@@ -100,58 +112,71 @@ static void growth_add_replacement(struct growth *growth, struct node *node)
     node_cost(node, &action.cost, -1);
     growth_add(growth, node->identity.rank, action);
     node->replaced = growth->actions->len > before;
-    growth->move_is_held |= !fits && !node->replaced;
+    if (!fits && !node->replaced && node->cluster->want->placement == PLACEMENT_TOGETHER &&
+        engine_targets(growth->draft->engine, node->record.address, false))
+        growth_hold(growth, HOLD_APPROVAL, "it must join nodes whose replacement is held");
     growth->draft->replacing = true;
 }
 
-/* With a shared owner and no memory of the cluster, its nodes could be in any of its places. */
-static const struct place *cluster_blind_spot(struct cluster *cluster)
+static void growth_mind_place(struct growth *growth, const struct place *place, bool may_have_nodes)
 {
+    struct plan *plan = growth->draft->plan;
+
+    if (may_have_nodes)
+        growth_hold(
+            growth, HOLD_REFUSED,
+            plan_text(plan, "it may exist already in %s, which could not be read", place->label));
+    else if (place->disputed)
+        growth_hold(growth, HOLD_APPROVAL, plan_text(plan, "in %s %s", place->label, KEY_CHANGED));
+}
+
+/* With a shared owner, the cluster's nodes could be in any of its places. */
+static void growth_mind_places(struct growth *growth)
+{
+    struct cluster *cluster = growth->draft->cluster;
     const struct candidate *candidate;
 
     EACH(const struct node, node, cluster->nodes)
-        if (node->launching && node->role == ROLE_UNSEEN)
-            return node->place;
+        growth_mind_place(growth, node->place, node->launching && node->role == ROLE_UNSEEN);
     for (guint i = 0; (candidate = cluster_candidate(cluster->want, i)); i++) {
         g_autoptr(GPtrArray) places = candidate_places(cluster->fleet, candidate);
 
         EACH(const struct place, place, places)
-            if (!place->known && cluster->fleet->engine->owner_is_shared)
-                return place;
+            growth_mind_place(growth, place,
+                              !place->known && growth->draft->engine->owner_is_shared);
     }
-    return NULL;
 }
 
-/* The offer that the launch will try first, or NULL and why there can be no launch. */
-static const struct choice *growth_choose(const struct growth *growth, const char **refusal)
+/* The offer that the launch will try first, or NULL. */
+static const struct choice *growth_choose(struct growth *growth)
 {
     const struct draft *draft = growth->draft;
     struct cluster *cluster = draft->cluster;
-    const struct place *blind_spot = cluster_blind_spot(cluster);
     g_autoptr(GString) reasons = g_string_new(NULL);
-    struct search search = { .reasons = reasons };
+    struct search search = { .spent_microusd = draft->outlook->spent_microusd, .reasons = reasons };
     const struct choice *choice;
 
-    if (blind_spot) {
-        *refusal = plan_text(draft->plan, "it may exist already in %s, which could not be read",
-                             blind_spot->label);
-        return NULL;
-    }
-    if (!cluster->choices) /* The journal is being trusted. */
-        return NULL;
-    if (fleet_has_budget(cluster->fleet)) {
-        search.spent_microusd = plan_after(draft->plan).microusd;
-        EACH(const struct action, action, growth->actions)
-            search.spent_microusd -= action->deletes_first ? 0 : action->cost.microusd;
-    }
+    EACH(const struct action, action, growth->actions)
+        search.spent_microusd += action->deletes_first ? action->cost.microusd : 0;
     for (guint i = 0; i < growth->ranks->len; i++) {
         const struct node *holder = cluster->holders[g_array_index(growth->ranks, int64_t, i)];
 
         search.count += !holder || holder->role != ROLE_LAUNCHING;
     }
-    choice = search.count ? choice_next(cluster, &search) : NULL;
-    if (search.count && !choice && (!cluster->want->wait_for_capacity || draft->replacing))
-        *refusal = plan_text(draft->plan, "there is no offer to try:%s", reasons->str);
+    /* There are no choices while the journal is being trusted. */
+    if (!cluster->choices || !search.count)
+        return NULL;
+    choice = choice_next(cluster, &search);
+    if (choice) {
+        g_autofree char *refusal =
+            budget_refusal(cluster->fleet, search.spent_microusd + draft->outlook->freed_microusd,
+                           choice->offer->price_microusd, search.count);
+
+        growth->needs_savings = refusal != NULL;
+    } else if (!growth->hold && (!cluster->want->wait_for_capacity || draft->replacing)) {
+        growth_hold(growth, HOLD_REFUSED,
+                    plan_text(draft->plan, "there is no offer to try:%s", reasons->str));
+    }
     return choice;
 }
 
@@ -175,7 +200,7 @@ static void growth_price(struct growth *growth, const struct choice *choice)
     }
 }
 
-static void growth_launch(struct growth *growth)
+static void growth_launch(struct growth *growth, const struct choice *choice)
 {
     struct draft *draft = growth->draft;
     struct cluster *cluster = draft->cluster;
@@ -183,7 +208,11 @@ static void growth_launch(struct growth *growth)
     draft->launch = draft_build(draft, launch_task(cluster, g_array_ref(growth->ranks)));
     draft->members_change = true;
     if (cluster_uses_own_hosts(cluster))
-        task_after(draft->launch, draft->vacated);
+        task_after(draft->launch, draft->outlook->vacated);
+    if (growth->needs_savings)
+        task_after(draft->launch, draft->outlook->removed);
+    if (choice)
+        choice->place->expects_nodes = true;
     for (guint i = 0; i < growth->actions->len; i++) {
         struct action *action = growth->actions->pdata[i];
         int64_t rank = g_array_index(growth->ranks, int64_t, i);
@@ -191,6 +220,10 @@ static void growth_launch(struct growth *growth)
         struct task *teardown;
 
         action->task = draft->launch;
+        /* What a replacement frees comes too late for the other launches. */
+        draft->outlook->spent_microusd += action->cost.microusd;
+        if (action->op == OP_REPLACE && !action->deletes_first)
+            draft->outlook->spent_microusd += holder->billed_microusd;
         EACH(const struct action, earlier, draft->clearing->pdata[rank])
             task_needs(draft->launch, earlier->task);
         if (!holder)
@@ -202,8 +235,6 @@ static void growth_launch(struct growth *growth)
         task_needs(teardown, action->deletes_first ? draft->record : draft->launch);
         if (action->deletes_first)
             task_needs(draft->launch, teardown);
-        else
-            action->task = teardown;
     }
 }
 
@@ -214,7 +245,6 @@ void draft_growth(struct draft *draft)
     g_autoptr(GArray) ranks = g_array_new(false, false, sizeof(int64_t));
     struct growth growth = { draft, actions, ranks };
     const struct choice *choice;
-    const char *refusal = NULL;
 
     for (int64_t rank = 0; rank < cluster->size; rank++) {
         struct node *holder = cluster->holders[rank];
@@ -227,15 +257,15 @@ void draft_growth(struct draft *draft)
     }
     if (!actions->len)
         return;
-    choice = growth_choose(&growth, &refusal);
+    growth_mind_places(&growth);
+    choice = growth_choose(&growth);
     growth_price(&growth, choice);
-    if (!refusal && !(growth.move_is_held && cluster->want->placement == PLACEMENT_TOGETHER)) {
-        growth_launch(&growth);
+    if (!growth.hold) {
+        growth_launch(&growth, choice);
         return;
     }
     EACH(struct action, action, actions)
-        plan_hold(draft->plan, action, refusal ? HOLD_REFUSED : HOLD_APPROVAL,
-                  refusal ? refusal : "it must join nodes whose replacement is held");
+        plan_hold(draft->plan, action, growth.hold, growth.hold_reason);
     EACH(struct node, node, cluster->nodes)
         node->replaced = false;
 }

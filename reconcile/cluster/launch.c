@@ -121,7 +121,7 @@ static void launch_begin_attempt(struct launch *launch, const struct choice *cho
         claim = identity_claim(&identity);
         node = node_new(cluster, choice->place, claim, &identity);
         old = cluster->holders[identity.rank];
-        if (old && old->replaces && old->launching)
+        if (old && old->replaces && !old->was_ready)
             old = ledger_find(cluster->fleet->ledger, &node_type, old->replaces);
         if (old && !old->record.removed && !old->launching) {
             old->successor = node;
@@ -134,6 +134,7 @@ static void launch_begin_attempt(struct launch *launch, const struct choice *cho
         node->launching = true;
         node->role = ROLE_LAUNCHING;
         node_count(node, 1);
+        node_bill(node);
         node_move(node, NODE_PLANNED);
         g_ptr_array_add(launch->nodes, node);
     }
@@ -145,16 +146,9 @@ static struct step launch_fall_short(struct task *task)
     struct launch *launch = task->data;
     const struct cluster *cluster = launch->cluster;
     const struct engine *engine = launch_engine(launch);
-    bool hopeful = !cluster->tried;
+    bool hopeful = choices_may_improve(cluster) &&
+                   loop_now_ms(engine->loop) < engine->began_ms + cluster->want->wait_for_capacity;
 
-    if (cluster->tried) {
-        json_object_object_foreach(cluster->tried, scope, entry) {
-            enum error_kind kind = error_kind_from_name(json_get_string(entry, "kind"));
-
-            hopeful |= scope && kind != ERR_CREDENTIALS && kind != ERR_INVALID;
-        }
-    }
-    hopeful &= loop_now_ms(engine->loop) < engine->began_ms + cluster->want->wait_for_capacity;
     return step_fail_to(task, hopeful ? LAUNCH_WAITING : LAUNCH_FAILED, ERR_CAPACITY,
                         launch->shortfall);
 }
@@ -185,13 +179,12 @@ static struct step launch_planned(struct task *task)
     struct cluster *cluster = launch->cluster;
     g_autoptr(GArray) missing = launch_missing_ranks(launch);
     g_autoptr(GString) reasons = g_string_new(NULL);
-    struct search search = { MIN(missing->len, launch->at_once), cluster->tried, 0, reasons };
+    struct search search = { MIN(missing->len, launch->at_once), cluster->tried,
+                             cluster->fleet->spent_microusd, reasons };
     const struct choice *choice;
 
     if (!missing->len)
         return launch_go_on(launch);
-    if (fleet_has_budget(cluster->fleet))
-        search.spent_microusd = fleet_cost(cluster->fleet).microusd;
     if (!task->resumed && !launch->from_top) {
         launch->from_top = true;
         g_clear_pointer(&cluster->tried, json_release);
@@ -362,8 +355,14 @@ static struct step launch_confirming(struct task *task)
             (place->listed_tick <= launch->created_tick ||
              place->listed_ms < task->entered_ms + place->provider->ops->listing_lag_ms))
             return place_look(place, what);
-    EACH(struct place, place, fleet->places)
-        launch->withdrawing |= place->known && place->wanted && launch_has_rival(launch, place);
+    EACH(struct place, place, fleet->places) {
+        if (!place->known || !place->wanted || !launch_has_rival(launch, place))
+            continue;
+        launch->withdrawing = true;
+        /* The rival uses the same key and firewall, so they must outlast these nodes. */
+        site_get(place, launch->cluster->record.key)->nodes++;
+        site_get(place, NULL)->nodes++;
+    }
     if (!launch->withdrawing)
         return step_next(LAUNCH_BOOTING);
     return step_fail_to(task, LAUNCH_RELEASING, ERR_EXISTS, "another run made these nodes first");

@@ -39,16 +39,15 @@ static struct step node_starting(struct task *task)
 {
     struct node *node = task->data;
     const struct fleet *fleet = node->cluster->fleet;
-    g_autofree char *refusal =
-        fleet_has_budget(fleet) && !node->just_started
-            ? budget_refusal(fleet, fleet_cost(fleet).microusd, node->offer.price_microusd, 1)
-            : NULL;
+    g_autofree char *refusal = budget_refusal(fleet, fleet->spent_microusd - node->billed_microusd,
+                                              node->offer.price_microusd, 1);
 
     if (refusal)
         return step_fail_to(task, NODE_STOPPED, ERR_FAILED, refusal);
     if (!node->place->provider->ops->stages[CLOUD_START])
         return step_fail_to(task, NODE_STOPPED, ERR_FAILED, "its provider cannot start it again");
     node->just_started = true;
+    node_bill(node);
     return step_call(place_batch(node, CLOUD_START, task->tries > 0), node_acted_upon,
                      "the provider to start it");
 }

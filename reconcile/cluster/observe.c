@@ -82,19 +82,33 @@ static void fleet_outwait_lag(struct fleet *fleet)
     }
 }
 
+/* A new key is doubted wherever something was made, until it proves to see one of those things. */
+static void fleet_doubt_keys(struct fleet *fleet)
+{
+    const GPtrArray *nodes = ledger_list(fleet->ledger, &node_type);
+
+    EACH(const struct node, node, nodes) {
+        struct place *place = node->place;
+        const struct cloud_output *out = place->known ? future_value(place->listing) : NULL;
+
+        if (out && (node->instance_id || node->sent))
+            place->key_changed = !str_equal(place->credential, out->credential);
+    }
+    EACH(const struct node, node, nodes) {
+        const struct instance *instance;
+
+        node_presence(node, &instance);
+        node->place->key_changed &= !instance;
+    }
+}
+
 /* Keeps the record of a place equal to how it was just reached. */
 static void place_review(struct place *place)
 {
     const struct cloud_output *out = future_value(place->listing);
     g_autoptr(json_object) settings = spec_to_json(place->provider->spec);
     bool new_key = !str_equal(place->credential, out->credential);
-    bool any_present = false;
 
-    EACH(const char, id, place->ids)
-        any_present |= g_hash_table_contains(place->by_id, id);
-    place->key_changed = new_key && place->ids->len && !any_present;
-    if (place->key_changed)
-        return;
     str_set(&place->credential, out->credential);
     if (place->record.stored && (new_key || !json_object_equal(settings, place->settings)))
         place_record(place);
@@ -225,8 +239,9 @@ void fleet_observe(void *state)
         fleet_add_regions(fleet);
     places_list(fleet, fleet->places, true);
     fleet_outwait_lag(fleet);
+    fleet_doubt_keys(fleet);
     EACH(struct place, place, fleet->places)
-        if (place->known)
+        if (place->known && !place->key_changed)
             place_review(place);
     fleet_match(fleet);
     EACH(struct record, tombstone, ledger_list(fleet->ledger, &tombstone_type))

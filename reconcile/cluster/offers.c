@@ -21,6 +21,12 @@ static int choice_compare_price(const void *left, const void *right)
     return a == b ? 0 : a < b ? -1 : 1;
 }
 
+/* Whether only the user can end an error of this kind. */
+static bool kind_is_final(enum error_kind kind)
+{
+    return kind == ERR_CREDENTIALS || kind == ERR_INVALID;
+}
+
 static void inquiry_read(const struct inquiry *inquiry)
 {
     struct cluster *cluster = inquiry->cluster;
@@ -28,6 +34,7 @@ static void inquiry_read(const struct inquiry *inquiry)
     const struct cloud_output *out = future_value(inquiry->call);
 
     if (!out || !out->offers->len) {
+        cluster->offers_may_come |= !err || !kind_is_final(err->kind);
         g_ptr_array_add(cluster->no_offers,
                         g_strdup_printf("%s: %s", inquiry->place->label,
                                         err ? err->text : "no such machine is sold there"));
@@ -107,22 +114,18 @@ char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t 
 {
     const struct project_spec *project = spec_project(fleet->engine->options.spec);
     int64_t total = spent_microusd + price_microusd * count;
-    g_autofree char *cost = text_money(total);
-    g_autofree char *limit = text_money(project->max_hourly_cost);
+    g_autofree char *cost = NULL;
+    g_autofree char *limit = NULL;
 
-    if (!fleet_has_budget(fleet) || price_microusd == 0)
+    if (!spec_given(project, "max_hourly_cost") || price_microusd == 0)
         return NULL;
     if (price_microusd == PRICE_UNKNOWN)
         return g_strdup("its price is unknown, and max_hourly_cost is set");
-    if (total > project->max_hourly_cost)
-        return g_strdup_printf("the project would cost %s/h, above max_hourly_cost %s", cost,
-                               limit);
-    return NULL;
-}
-
-bool fleet_has_budget(const struct fleet *fleet)
-{
-    return spec_given(spec_project(fleet->engine->options.spec), "max_hourly_cost");
+    if (total <= project->max_hourly_cost)
+        return NULL;
+    cost = text_money(total);
+    limit = text_money(project->max_hourly_cost);
+    return g_strdup_printf("the project would cost %s/h, above max_hourly_cost %s", cost, limit);
 }
 
 static char *price_refusal(const struct choice *choice)
@@ -142,17 +145,19 @@ static const struct node *cluster_anchor(const struct cluster *cluster)
     if (cluster->want->placement != PLACEMENT_TOGETHER)
         return NULL;
     EACH(const struct node, node, cluster->nodes)
-        if (node_stays(node) && !node->successor)
+        if ((node_stays(node) || (node->role == ROLE_OUTDATED && !node->replaced)) &&
+            !node->successor)
             return node;
     return NULL;
 }
 
 static bool choice_joins(const struct choice *choice, const struct node *anchor)
 {
+    const struct candidate *fit = anchor->identity.fabric ? node_fit(anchor, NULL) : NULL;
+
     return choice->place == anchor->place &&
            (!choice->offer->zone || str_equal(choice->offer->zone, anchor->offer.zone)) &&
-           (choice->candidate->fabric == FABRIC_RDMA || !anchor->identity.fabric ||
-            node_fit(anchor, NULL)->fabric != FABRIC_RDMA);
+           (choice->candidate->fabric == FABRIC_RDMA || !fit || fit->fabric != FABRIC_RDMA);
 }
 
 /* Ruled out by itself, with its region or with its provider. */
@@ -161,6 +166,18 @@ static bool choice_was_tried(const struct choice *choice, const char *label,
 {
     return json_get(tried, label) || json_get(tried, choice->place->label) ||
            json_get(tried, choice->place->provider_name);
+}
+
+bool choices_may_improve(const struct cluster *cluster)
+{
+    for (guint i = 0; i < cluster->choices->len; i++) {
+        const struct place *place = g_array_index(cluster->choices, struct choice, i).place;
+        const char *kind = json_get_string(json_get(cluster->tried, place->provider_name), "kind");
+
+        if (!kind_is_final(error_kind_from_name(kind)))
+            return true;
+    }
+    return cluster->offers_may_come;
 }
 
 const struct choice *choice_next(const struct cluster *cluster, struct search *search)

@@ -23,6 +23,8 @@ static struct condition node_condition(const struct node *node)
         return (struct condition){ instance ? "unreachable" : "unknown", node_unseen_reason(node) };
     if (node->role == ROLE_FOREIGN)
         return (struct condition){ "conflict", "it belongs to another owner" };
+    if (node->role == ROLE_LOST && node->place->key_changed)
+        return (struct condition){ "unknown", KEY_CHANGED };
     if (node->role == ROLE_LOST)
         return (struct condition){ "missing",
                                    instance && instance->reason ? instance->reason : "it is gone" };

@@ -143,7 +143,7 @@ bool fleet_owns(const struct fleet *fleet, const struct identity *identity)
            (cluster && cluster->want && engine_targets(engine, cluster->record.address, false));
 }
 
-bool node_protects(const struct node *node)
+static bool node_protects(const struct node *node)
 {
     const struct instance *instance;
 
@@ -166,6 +166,11 @@ bool cluster_should_protect(const struct cluster *cluster)
     return want && spec_given(want, "protect") ? want->protect : cluster_is_protected(cluster);
 }
 
+bool cluster_forbids_deletes(const struct cluster *cluster)
+{
+    return cluster_is_protected(cluster) || (cluster->want && cluster->want->protect);
+}
+
 const char *node_unseen_reason(const struct node *node)
 {
     const struct instance *instance;
@@ -180,13 +185,23 @@ void node_cost(const struct node *node, struct cost *cost, int64_t count)
 {
     const struct instance *instance;
     enum presence presence = node_presence(node, &instance);
-    bool idle = presence == PRESENCE_ABSENT || (instance && instance->state == INSTANCE_STOPPED);
+    bool idle = (presence == PRESENCE_ABSENT && !node->place->key_changed) ||
+                (instance && instance->state == INSTANCE_STOPPED);
 
     if (node->record.removed || node->gone || node->role == ROLE_FOREIGN)
         return;
     /* One that is about to start counts already, so that launches cannot overspend together. */
     if (!idle || (node->launching && !node->instance_id && !node->doomed) || node->just_started)
         cost_add(cost, node->offer.price_microusd, node->offer.price_estimated, count);
+}
+
+void node_bill(struct node *node)
+{
+    struct cost cost = { 0 };
+
+    node_cost(node, &cost, 1);
+    node->cluster->fleet->spent_microusd += cost.microusd - node->billed_microusd;
+    node->billed_microusd = cost.microusd;
 }
 
 struct cost fleet_cost(const struct fleet *fleet)
@@ -217,6 +232,8 @@ static enum role node_judge(const struct node *node)
     if (!fleet_owns(cluster->fleet, tagged ? &instance->identity : &node->identity) &&
         (tagged || !node->record.stored))
         return ROLE_FOREIGN;
+    if (node->place->key_changed && node->record.stored)
+        return ROLE_LOST;
     if (node->doomed)
         return ROLE_LEAVING;
     if (node->launching)
@@ -250,17 +267,34 @@ static int node_compare(const void *left, const void *right)
     return strcmp(a->record.key, b->record.key);
 }
 
-/* An interrupted launch goes on only if the spec still wants all that it began. */
+/* Whether a node that the journal never knew took this one's rank first. */
+static bool node_is_forestalled(const struct node *node, const struct node *other)
+{
+    const struct instance *own;
+
+    node_presence(node, &own);
+    return other->role == ROLE_MEMBER && !other->record.stored &&
+           other->identity.rank == node->identity.rank && node_fit(other, NULL) &&
+           (!own || other->created_ms < own->launched_ms);
+}
+
+/* An interrupted launch goes on only if the spec still wants all that it began, and lacks it. */
 static void cluster_judge_launch(struct cluster *cluster)
 {
     enum goal goal = cluster->fleet->engine->options.goal;
+    const struct node *launching = NULL;
     bool stale = false;
 
     if (goal != GOAL_SPEC && goal != GOAL_NOTHING)
         return;
-    EACH(const struct node, node, cluster->nodes)
-        if (node->role == ROLE_LAUNCHING)
+    EACH(const struct node, node, cluster->nodes) {
+        if (node->role == ROLE_LAUNCHING) {
+            launching = node;
             stale |= !cluster->want || !node_fit(node, NULL);
+        } else if (launching && !stale) {
+            stale = node_is_forestalled(launching, node);
+        }
+    }
     EACH(struct node, node, cluster->nodes)
         if (node->role == ROLE_LAUNCHING && (stale || node->identity.rank >= cluster->size))
             node->role = ROLE_LEAVING;
@@ -288,13 +322,33 @@ static void node_succeed(struct node *node)
         old->successor = node;
 }
 
+/* A run with another journal may have begun a replacement, which then shows only by its fit. */
+static void rank_contest(struct node *holder, struct node *node)
+{
+    struct cluster *cluster = node->cluster;
+    bool holder_fits = node_fit(holder, NULL), fits = node_fit(node, NULL);
+
+    if (holder->role == ROLE_OUTDATED && !holder_fits && fits && node->was_ready &&
+        holder->was_ready) {
+        holder->successor = node;
+        holder->role = ROLE_SUPERSEDED;
+        cluster->holders[node->identity.rank] = NULL;
+    } else if (holder_fits && !fits && node->was_ready) {
+        node->successor = holder;
+    }
+}
+
 static void node_seat(struct node *node)
 {
     struct cluster *cluster = node->cluster;
     enum goal goal = cluster->fleet->engine->options.goal;
     int64_t rank = node->identity.rank;
-    bool has_room = rank < cluster->size && !cluster->holders[rank];
+    struct node *holder = rank < cluster->size ? cluster->holders[rank] : NULL;
+    bool has_room;
 
+    if (holder && cluster->want && node->role == ROLE_MEMBER && !node->successor)
+        rank_contest(holder, node);
+    has_room = rank < cluster->size && !cluster->holders[rank];
     if (node->role == ROLE_MEMBER && node->successor) {
         node->role = ROLE_SUPERSEDED;
     } else if (node->role == ROLE_MEMBER && !has_room) {
@@ -315,8 +369,6 @@ void cluster_survey(struct cluster *cluster)
     EACH(struct node, node, cluster->nodes) {
         node->role = node_judge(node);
         node->successor = NULL;
-        node->task = NULL;
-        node->replaced = false;
     }
     cluster_judge_launch(cluster);
     EACH(struct node, node, cluster->nodes)

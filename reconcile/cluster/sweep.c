@@ -4,6 +4,8 @@
  * 1. Only what carries this project and this owner is ever touched.
  * 2. Keys, firewalls and groups hold no data, and go once their site has no node.
  * 3. A disk goes by itself only if the journal gave up its attempt. Any other needs approval.
+ * 4. A place that is about to be launched in is swept by the pass after, since the launch, or
+ *    another run's, may use what is idle there now.
  */
 #include "reconcile/cluster/fleet.h"
 
@@ -29,21 +31,6 @@ char *side_address(const struct side *side)
                                   : g_strdup("project");
 }
 
-/* Whether a node that may yet need the disk or address exists. */
-static bool side_has_node(const struct place *place, const struct side *side)
-{
-    const char *name = side->identity.cluster;
-    const struct cluster *cluster =
-        name ? ledger_find(place->fleet->ledger, &cluster_type, name) : NULL;
-
-    EACH(const struct node, node, cluster ? cluster->nodes : NULL)
-        if (!node->gone && !node->record.removed &&
-            str_equal(node->identity.attempt, side->identity.attempt) &&
-            (side->kind == SIDE_DISK || node->identity.rank == side->identity.rank))
-            return true;
-    return false;
-}
-
 bool side_is_idle(const struct place *place, const struct side *side)
 {
     g_autofree char *address = NULL;
@@ -54,7 +41,7 @@ bool side_is_idle(const struct place *place, const struct side *side)
     if (side->identity.cluster && !engine_targets(place->fleet->engine, address, true))
         return false;
     if (side->kind == SIDE_DISK || side->kind == SIDE_ADDRESS)
-        return !side_has_node(place, side);
+        return !site_of_holders(place, &side->identity, side->kind)->nodes;
     return !site_get(place, side->identity.cluster)->nodes;
 }
 
@@ -82,11 +69,17 @@ static void sides_deleted(struct future *call, void *arg)
 
 struct future *sides_delete(struct place *place, GPtrArray *sides)
 {
+    g_autoptr(GHashTable) doomed = g_hash_table_new(NULL, NULL);
+    g_autoptr(GPtrArray) before = g_steal_pointer(&place->sides);
     struct future *call;
 
     /* Even if the call fails, some may be gone, and a later prepare must not count on them. */
     EACH(struct side, side, sides)
-        g_ptr_array_remove(place->sides, side);
+        g_hash_table_add(doomed, side);
+    place->sides = g_ptr_array_new();
+    EACH(struct side, side, before)
+        if (!g_hash_table_contains(doomed, side))
+            g_ptr_array_add(place->sides, side);
     site_get(place, NULL)->cleaning = true;
     call = place_call(place, CLOUD_CLEANUP, (struct cloud_input){ .sides = sides }, sides);
     future_then(call, sides_deleted, place);
@@ -163,6 +156,20 @@ static struct action *side_action(struct plan *plan, const struct place *place,
     return plan_add(plan, &action);
 }
 
+static struct action disk_deletion(const struct place *place, const struct side *disk)
+{
+    const char *name = disk->identity.cluster;
+    const struct cluster *cluster =
+        name ? ledger_find(place->fleet->ledger, &cluster_type, name) : NULL;
+    struct action action = { OP_DELETE, .destroys = true };
+
+    if (cluster && cluster_forbids_deletes(cluster)) {
+        action.hold = HOLD_REFUSED;
+        action.hold_reason = PROTECTED;
+    }
+    return action;
+}
+
 static void sweep_side(struct plan *plan, struct place *place, struct side *side,
                        struct task **sweep)
 {
@@ -176,11 +183,10 @@ static void sweep_side(struct plan *plan, struct place *place, struct side *side
         if (!action->hold)
             action->task = side_task(plan, action, place, side, adopt_work);
     } else if (side_holds_data(place, side)) {
-        action = side_action(plan, place, side, (struct action){ OP_DELETE, .destroys = true },
-                             "belongs to no node");
+        action = side_action(plan, place, side, disk_deletion(place, side), "belongs to no node");
         if (!action->hold)
             action->task = side_task(plan, action, place, side, disk_work);
-    } else {
+    } else if (!place->expects_nodes) {
         action = side_action(plan, place, side, (struct action){ OP_CLEANUP }, "is left over");
         if (!action->hold && !*sweep) {
             struct task task = upkeep_task("project", sweep_work, place);

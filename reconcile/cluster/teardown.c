@@ -98,7 +98,8 @@ static struct step teardown_awaiting_gone(struct task *task)
     if (!node_listing_is_fresh(node) && (node->sent || node->instance_id))
         presence = PRESENCE_LAGGING;
     if (presence == PRESENCE_ABSENT) {
-        if (instance || node->offer.spot)
+        /* Choosing spot was consent to losing its disks. */
+        if (node->offer.spot)
             tombstone_add(node);
         return step_next(TEARDOWN_CLEANING_UP);
     }
@@ -143,6 +144,7 @@ static struct step teardown_cleaning_up(struct task *task)
     if (!node->gone) {
         node->gone = true;
         node_count(node, -1);
+        node_bill(node);
         node_acted(node);
     }
     if (site_get(place, node->cluster->record.key)->nodes ||
