@@ -80,6 +80,7 @@ static void run_note_plan(void *user, const struct plan *plan)
 {
     struct sim_run *run = user;
 
+    run->action_count = plan->actions->len;
     actions_summarize(plan, run->actions);
     EACH(const struct action, action, plan->actions)
         g_string_append_printf(run->plan, "%s %s: %s %s %s\n", op_name(action->op), action->address,

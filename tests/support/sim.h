@@ -75,7 +75,8 @@ struct sim_run {
     bool crashed;
     bool asked; /* on the terminal */
     int64_t took_ms;
-    GPtrArray *log;   /* of struct sim_effect */
+    GPtrArray *log; /* of struct sim_effect */
+    unsigned action_count;
     GString *actions; /* of the first plan, as in "create train/0, delete train/1 (approval)" */
     GString *left;    /* the same of the last */
     GString *plan;    /* the first plan in full: reasons, changes and holds */
@@ -88,8 +89,10 @@ struct sim_run {
 struct sim {
     uint64_t seed;
     struct sim_cloud *cloud;
-    char *home;           /* each runner's journal is in a folder of its name here */
-    GArray *faults;       /* of struct sim_fault; the first that fits decides */
+    char *home;     /* each runner's journal is in a folder of its name here */
+    GArray *faults; /* of struct sim_fault; the first that fits decides */
+    /* A run's commits go to SQLite together, before anything can read them: for long sweeps. */
+    bool gathers_commits;
     struct sim_run *last; /* the run that ended last */
     GPtrArray *runs;      /* every run, in the order begun */
     const struct cloud_ops *clouds[3];

@@ -22,6 +22,8 @@ struct sim_world {
     struct sim_run *run;
     struct engine *engine;
     bool closed;
+    GArray *rows, *events; /* committed, and not yet in the store */
+    GStringChunk *texts;
 };
 
 struct delivery {
@@ -93,6 +95,19 @@ static void effect_log(struct sim_world *world, const char *line)
                world->run->log->len, line);
 }
 
+static void store_catch_up(struct sim_world *world)
+{
+    struct error err = { 0 };
+
+    if ((world->rows->len || world->events->len) &&
+        !world->store->ops->commit(world->store, world->engine->options.project, world->rows,
+                                   world->events, &err))
+        g_error("%s", err.text);
+    g_array_set_size(world->rows, 0);
+    g_array_set_size(world->events, 0);
+    g_string_chunk_clear(world->texts);
+}
+
 /* Whether the effect is to happen. */
 static bool effect_begin(struct sim_world *world, const char *line)
 {
@@ -100,8 +115,10 @@ static bool effect_begin(struct sim_world *world, const char *line)
 
     if (world->closed || world->run->crashed)
         return false;
-    if (point_is_reached(&command->at, line))
+    if (point_is_reached(&command->at, line)) {
+        store_catch_up(world);
         command->meddle(world->sim);
+    }
     if (point_is_reached(&command->crash_before, line)) {
         world_crash(world);
         return false;
@@ -245,6 +262,7 @@ static void journal_unlock(struct journal *journal)
 {
     struct sim_world *world = journal_world(journal);
 
+    store_catch_up(world);
     world->store->ops->unlock(world->store);
     effect_begin(world, "unlock");
 }
@@ -252,9 +270,10 @@ static void journal_unlock(struct journal *journal)
 static bool journal_load(struct journal *journal, const char *project, row_fn visit, void *arg,
                          struct error *err)
 {
-    struct journal *store = journal_world(journal)->store;
+    struct sim_world *world = journal_world(journal);
 
-    return store->ops->load(store, project, visit, arg, err);
+    store_catch_up(world);
+    return world->store->ops->load(world->store, project, visit, arg, err);
 }
 
 /* So that the cloud can count the deletes that cost a user data. */
@@ -274,6 +293,32 @@ static void rows_note_ready(struct sim_cloud *cloud, const GArray *rows)
     }
 }
 
+static const char *text_keep(struct sim_world *world, const char *text)
+{
+    return text ? g_string_chunk_insert(world->texts, text) : NULL;
+}
+
+static void commit_gather(struct sim_world *world, const GArray *rows, const GArray *events)
+{
+    for (guint i = 0; i < rows->len; i++) {
+        struct row row = g_array_index(rows, struct row, i);
+
+        row.body = text_keep(world, row.body);
+        row.key = text_keep(world, row.key);
+        row.address = text_keep(world, row.address);
+        g_array_append_val(world->rows, row);
+    }
+    for (guint i = 0; i < events->len; i++) {
+        struct event event = g_array_index(events, struct event, i);
+
+        event.address = text_keep(world, event.address);
+        event.from = text_keep(world, event.from);
+        event.to = text_keep(world, event.to);
+        event.error = text_keep(world, event.error);
+        g_array_append_val(world->events, event);
+    }
+}
+
 static bool journal_commit(struct journal *journal, const char *project, const GArray *rows,
                            const GArray *events, struct error *err)
 {
@@ -290,7 +335,10 @@ static bool journal_commit(struct journal *journal, const char *project, const G
     if (fault_find(world->sim, line->str))
         return error_set(err, ERR_FAILED, "the journal's disk is full");
     rows_note_ready(world->sim->cloud, rows);
-    return world->store->ops->commit(world->store, project, rows, events, err);
+    commit_gather(world, rows, events);
+    if (!world->sim->gathers_commits)
+        store_catch_up(world);
+    return true;
 }
 
 struct sim_world *sim_world_new(struct sim *sim, struct sim_run *run, struct journal *journal)
@@ -308,6 +356,9 @@ struct sim_world *sim_world_new(struct sim *sim, struct sim_run *run, struct jou
         { &world_ops, loop, .home = sim->home }, { &journal_ops }, journal, sim, run
     };
 
+    world.rows = g_array_new(false, false, sizeof(struct row));
+    world.events = g_array_new(false, false, sizeof(struct event));
+    world.texts = g_string_chunk_new(4096);
     return g_memdup2(&world, sizeof world);
 }
 
@@ -324,5 +375,8 @@ void sim_world_free(struct sim_world *world)
         return;
     engine_free(world->engine);
     loop_free(world->world.loop);
+    g_array_unref(world->rows);
+    g_array_unref(world->events);
+    g_string_chunk_free(world->texts);
     g_free(world);
 }
