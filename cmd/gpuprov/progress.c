@@ -160,12 +160,11 @@ void progress_event(struct progress *progress, const struct event *event)
 
     if (progress->live && color == COLOR_YELLOW && !event->error)
         return;
-    if (length && event->error[length - 1] == ':')
-        length--;
     progress_clear(progress);
     print(stderr, COLOR_NONE, "%s: ", event->address);
     print(stderr, color, "%s", event->to);
     if (str_equal(event->to, "waiting") && event->error)
         length = (int)strlen(event->error);
-    print(stderr, COLOR_NONE, "%s%.*s\n", length ? ": " : "", length, length ? event->error : "");
+    print(stderr, COLOR_NONE, "%s%.*s%s\n", length ? ": " : "", length, length ? event->error : "",
+          length && event->error[length] ? " ..." : "");
 }

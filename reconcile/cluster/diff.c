@@ -147,13 +147,14 @@ static void draft_unseen(struct draft *draft, struct node *node)
         g_ptr_array_add(draft->plan->problems,
                         g_strdup_printf("%s: %s", node->record.address, reason));
     if (!wanted || node->doomed)
-        draft_teardown(draft, node,
-                       (struct action){ node->doomed ? OP_CLEANUP : OP_DELETE,
-                                        .reason = node->doomed ? leaving_reason(node)
-                                                               : surplus_reason(draft, node),
-                                        .hold = HOLD_REFUSED,
-                                        .hold_reason = "its provider cannot see it" },
-                       TEARDOWN_DELETE);
+        draft_teardown(
+            draft, node,
+            (struct action){
+                node->doomed ? OP_CLEANUP : OP_DELETE,
+                .reason = node->doomed ? leaving_reason(node) : surplus_reason(draft, node),
+                .hold = HOLD_REFUSED,
+                .hold_reason = "its provider cannot see it; if it is gone for good, use --forget" },
+            TEARDOWN_DELETE);
 }
 
 static void draft_foreign(struct draft *draft, struct node *node)
@@ -352,6 +353,18 @@ static void clusters_diff(struct fleet *fleet, struct plan *plan)
                           NULL);
 }
 
+/* A host with a node of ours is reported as that node. */
+static void place_warn_of_spare_hosts(const struct place *place, struct plan *plan)
+{
+    const struct cloud_output *out = place->listing ? future_value(place->listing) : NULL;
+
+    EACH(const struct instance, host, out ? out->instances : NULL)
+        if (host->state == INSTANCE_UNREACHABLE &&
+            !g_ptr_array_find_with_equal_func(place->ids, host->id, g_str_equal, NULL))
+            g_ptr_array_add(plan->warnings, g_strdup_printf("%s has a host that cannot be used: %s",
+                                                            place->label, host->reason));
+}
+
 /* A place that cannot be read matters if anything of ours is, or could be, there. */
 static void place_diff(const struct place *place, struct plan *plan)
 {
@@ -360,8 +373,10 @@ static void place_diff(const struct place *place, struct plan *plan)
         place->occupied || engine->options.goal == GOAL_SWEEP ||
         (place->wanted && engine->options.goal == GOAL_NOTHING && engine->owner_is_shared);
 
-    if (place->known)
+    if (place->known) {
+        place_warn_of_spare_hosts(place, plan);
         return;
+    }
     plan->partial |= place->wanted;
     g_ptr_array_add(matters ? plan->problems : plan->warnings,
                     g_strdup_printf("%s could not be read: %s", place->label, place->err.text));

@@ -95,7 +95,7 @@ static json_object *node_status(struct node *node, struct condition condition)
     return resource;
 }
 
-/* A cluster is ready when its last launch ended well and every node is. */
+/* A cluster is ready when its last launch ended well, and every node is there and ready. */
 static void cluster_status(struct cluster *cluster, json_object *resources)
 {
     const struct record *record = &cluster->record;
@@ -120,6 +120,8 @@ static void cluster_status(struct cluster *cluster, json_object *resources)
     }
     if (!condition.state)
         condition.state = ready ? "ready" : "planned";
+    if (str_equal(condition.state, "ready") && ready < cluster_settings(cluster)->nodes)
+        condition = (struct condition){ "missing", "it has fewer nodes than were asked for" };
     resource = resource_new(record->address, "cluster", condition, record);
     json_set_int(resource, "nodes", (int64_t)(json_length(resources) - index - 1));
     json_set_int(resource, "nodes_ready", ready);

@@ -70,12 +70,19 @@ class Hosts(UserTest):
         self.user.run("apply", "--yes")
         self.assertEqual(self.states(), {f"cluster/big/{rank}": "ready" for rank in range(3)})
 
+    def test_the_plan_names_a_spare_host_that_is_down(self):
+        self.declare(hosts=self.sshd.logins[:1])
+        self.sshd.stop()
+        self.assertRegex(self.user.run("plan").stderr, "rack has a host that cannot be used: .*refused")
+
     def test_an_outage_deletes_and_forgets_nothing(self):
         self.declare({"nodes": 1}, hosts=self.sshd.logins[:1])
         self.user.run("apply")
         self.sshd.stop()
         self.assertEqual(self.states(), {"cluster/gpu/0": "unreachable"})
-        self.assertIn("cluster/gpu/0", self.user.run("destroy", "--yes", status=2).stderr)
+        err = self.user.run("destroy", "--yes", status=2).stderr
+        self.assertRegex(err, "cluster/gpu/0 .* use --forget")
+        self.assertNotIn("cannot be used", err)
         self.sshd.start()
         self.assert_settled()
 

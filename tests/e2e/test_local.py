@@ -114,6 +114,14 @@ class Lifecycle(LocalTest):
             self.user.run("apply", "--yes")
             self.assertEqual(self.ids(), before[:1])
 
+    def test_a_cluster_that_lacks_a_rank_is_not_ready(self):
+        self.declare()
+        self.user.run("apply")
+        self.user.run("destroy", "--yes", "--target", "dev/0")
+        self.assertEqual(self.user.json("status")["resources"][0]["state"], "missing")
+        self.user.run("apply")
+        self.assertEqual(self.user.json("status")["resources"][0]["state"], "ready")
+
     def test_forget_says_that_it_keeps_a_node_that_can_be_seen(self):
         self.declare(1)
         self.user.run("apply")
@@ -142,7 +150,7 @@ class Setup(LocalTest):
     def test_a_failure_keeps_the_node_and_the_next_apply_runs_it_again(self):
         self.declare(1, setup="echo x >> runs; printf 'no \\033[2Jwheel\\n'; test -e fixed")
         err = self.user.run("apply", status=2).stderr
-        self.assertIn("setup exited with status 1", err)
+        self.assertRegex(err, r"cluster/dev/0: failed: setup exited with status 1.* \.\.\.\n")
         self.assertIn(r"no \x1b[2Jwheel", err)
         self.assertEqual(self.states(), {"cluster/dev/0": "failed"})
         (self.work(0) / "fixed").touch()
