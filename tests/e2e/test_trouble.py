@@ -37,7 +37,8 @@ class Usage(UserTest):
         self.user.env.update(GPUPROV_HOME="~/kept", XDG_STATE_HOME="relative")
         self.assertIn(f" {self.user.directory}/kept ", self.user.run("status", status=1).stderr)
         del self.user.env["GPUPROV_HOME"]
-        self.assertIn(f" {self.user.directory}/.local/state/gpuprov ", self.user.run("status", status=1).stderr)
+        self.assertIn(f" {self.user.directory}/.local/state/gpuprov ",
+                      self.user.run("status", status=1).stderr)
 
     def test_init_writes_a_valid_file_once(self):
         self.user.run("init")

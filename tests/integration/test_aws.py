@@ -47,6 +47,14 @@ class Aws(UserTest):
         self.user.run("destroy", "--yes")
         self.assertEqual(self.moto.everything(), [])
 
+    def test_a_launch_waits_for_the_deletes_that_pay_for_it(self):
+        spec = SPEC % "nodes: 1" + "    max_hourly_cost: 60\n"
+        self.user.write(spec.replace("train", "old"))
+        self.user.run("apply")
+        self.user.write(spec)
+        self.user.run("apply", "--yes")
+        self.assertEqual(list(self.ranks()), [0])
+
     def test_a_slash_makes_no_other_endpoint(self):
         self.apply("nodes: 1")
         self.user.env["AWS_ENDPOINT_URL"] += "/"

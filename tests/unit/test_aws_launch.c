@@ -268,9 +268,9 @@ static void test_a_duplicate_is_looked_up(void)
 static void test_what_rules_an_offer_out_comes_before_anything_is_made(void)
 {
     static const char *const cases[][3] = {
-        { "DescribeImages", "<imagesSet/>", "name an image with image:" },
+        { "DescribeImages", "<imagesSet/>", "name an image with `image`" },
         { "DescribeImages", "<imagesSet>" IMAGE("ami-1", "plain", "2026-12-01") "</imagesSet>",
-          "name an image with image:" },
+          "name an image with `image`" },
         { "DescribeSubnets", "<subnetSet/>", "us-east-1a has no default subnet" },
     };
 
@@ -306,7 +306,7 @@ static void test_the_second_choice_of_image_brings_its_user_and_has_no_efa(void)
     ASSERT_INT(stub_count(stub, "Key=gpuprov:user\nTagSpecification.1.Tag.?.Value=ec2-user\n"), 1);
     stub->identity.fabric = true;
     prepare(launch);
-    ASSERT_FAILED(stub, ERR_UNAVAILABLE, "image:");
+    ASSERT_FAILED(stub, ERR_UNAVAILABLE, "`image`");
 }
 
 static void test_only_an_image_that_the_user_never_named_is_replaced(void)

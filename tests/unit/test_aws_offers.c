@@ -184,7 +184,7 @@ static void test_check(void)
         { "gpus: MI300X", "has MI300X:1; AWS has T4, A10G," },
         { "instance_type: g5.xlarge, fabric: rdma", "g5.xlarge is not one" },
         { "instance_type: m5.large, fabric: rdma", "m5.large is not one" },
-        { "gpus: 'V100:8'", "name one with image:" },
+        { "gpus: 'V100:8'", "name one with `image`" },
         { "gpus: T4, regions: [us-east-1], zones: [us-west-2a]", "us-west-2a is in us-west-2" },
         { "gpus: T4, regions: [us-east-1a]", "us-east-1a is not the name of an AWS region" },
         { "gpus: T4, zones: [use1-az1]", "use1-az1 is not the name of an AWS zone" },

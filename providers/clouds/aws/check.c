@@ -151,9 +151,9 @@ static void types_check(struct spec *spec, const struct cluster_spec *cluster,
                      name);
     name = types_keep(names, candidate, aws_type_has_driver);
     if (name)
-        spec_problem(
-            spec, candidate, key,
-            "the default image has no driver for the GPUs of %s; name one with image:", name);
+        spec_problem(spec, candidate, key,
+                     "the default image has no driver for the GPUs of %s; name one with `image`",
+                     name);
     if (cluster->wait_for == WAIT_FOR_HEALTHY)
         agent_check(spec, candidate, key, names);
 }

@@ -153,7 +153,7 @@ static json_object *default_found(struct cloud_call *call)
         return aws_recall(call, "image", key);
     if (json_get_bool(image, "sparse"))
         log_warning("%s: %s has no Deep Learning AMI, so nodes get %s, which has NVIDIA's driver "
-                    "but no CUDA toolkit; image: names another",
+                    "but no CUDA toolkit; `image` names another",
                     call->provider->name, call->in.region, json_get_string(image, "name"));
     aws_remember(call, "image", key, json_object_get(image));
     return image;
@@ -168,16 +168,16 @@ json_object *aws_image_found(struct cloud_call *call, struct error *err)
     if (image && json_get(image, "device"))
         return image;
     if (image)
-        error_set(err, ERR_UNAVAILABLE, "image %s has no EBS root disk; name another with image:",
+        error_set(err, ERR_UNAVAILABLE, "image %s has no EBS root disk; name another with `image`",
                   json_get_string(image, "id"));
     else if (may_use_default(call))
         error_set(err, ERR_UNAVAILABLE,
-                  "%s has no Deep Learning Base GPU AMI for %s; name an image with image:",
+                  "%s has no Deep Learning Base GPU AMI for %s; name an image with `image`",
                   call->in.region, call->in.offer->instance_type);
     else
         error_set(err, ERR_UNAVAILABLE,
                   "image %s is not available in %s, and an id holds in one region only; correct "
-                  "image:",
+                  "`image`",
                   call->in.offer->image, call->in.region);
     return NULL;
 }
