@@ -112,6 +112,16 @@ static const char *leaving_reason(const struct node *node)
                            : "it is left from an abandoned attempt";
 }
 
+static void draft_leaving(struct draft *draft, struct node *node)
+{
+    bool decided = !node->launching || node->doomed || draft->cluster->forestalled;
+
+    draft_teardown(draft, node,
+                   (struct action){ OP_CLEANUP, .reason = leaving_reason(node),
+                                    .destroys = !decided && node_may_hold_data(node) },
+                   TEARDOWN_DELETE);
+}
+
 static void draft_lost(struct draft *draft, struct node *node)
 {
     const struct instance *instance;
@@ -201,13 +211,12 @@ static void draft_removal(struct draft *draft, struct node *node)
                                         node->record.address));
     switch (node->role) {
     case ROLE_LEAVING:
-        draft_teardown(draft, node, (struct action){ OP_CLEANUP, .reason = leaving_reason(node) },
-                       TEARDOWN_DELETE);
+        draft_leaving(draft, node);
         break;
     case ROLE_SURPLUS:
         draft_teardown(draft, node,
                        (struct action){ OP_DELETE, .reason = surplus_reason(draft, node),
-                                        .destroys = node->was_ready },
+                                        .destroys = node_may_hold_data(node) },
                        TEARDOWN_DELETE);
         break;
     case ROLE_LOST:

@@ -79,6 +79,7 @@ struct cluster {
     GPtrArray *no_offers;  /* of strings: places that offer nothing, each with the reason */
     bool offers_may_come;  /* one of those reasons may pass */
     struct node **holders; /* by rank, below size: who has it, or NULL */
+    bool forestalled;      /* another run made what its interrupted launch was for */
     GPtrArray *members;    /* by rank: the nodes that know each other */
     json_object *shared_config;
     char *shared_digest;
@@ -230,6 +231,8 @@ void fleet_observe(void *state);
 void cluster_survey(struct cluster *cluster);
 /* Whether nothing is known that would take it from its cluster. */
 bool node_stays(const struct node *node);
+/* Whether deleting it could lose a user's data. */
+bool node_may_hold_data(const struct node *node);
 /* The first candidate that the node satisfies, or NULL and what differs in `changes`, if given. */
 const struct candidate *node_fit(const struct node *node, json_object *changes);
 /* Whether a resource that carries this identity is ours, or is being adopted. */

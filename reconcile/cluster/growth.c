@@ -105,7 +105,7 @@ static void growth_add_replacement(struct growth *growth, struct node *node)
         .subject = node->record.key,
         .reason = fits ? "--replace names it" : "it no longer satisfies the spec",
         .changes = changes,
-        .destroys = node->was_ready,
+        .destroys = node_may_hold_data(node),
         .deletes_first = node_is_deleted_first(node),
     };
 

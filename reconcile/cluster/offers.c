@@ -52,6 +52,11 @@ static void inquiries_start(struct cluster *cluster, const struct candidate *can
 {
     g_autoptr(GPtrArray) places = candidate_places(cluster->fleet, candidate);
 
+    /* One that names no region covers the cluster's own too, whatever the default is today. */
+    EACH(const struct node, node, array_length(candidate->regions) ? NULL : cluster->nodes)
+        if (node_stays(node) && node_fit(node, NULL) == candidate &&
+            !g_ptr_array_find(places, node->place, NULL))
+            g_ptr_array_add(places, node->place);
     EACH(struct place, place, places) {
         struct inquiry inquiry = { cluster, place, candidate, NULL };
 

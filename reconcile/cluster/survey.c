@@ -253,6 +253,15 @@ bool node_stays(const struct node *node)
            (node->role == ROLE_MEMBER || node->role == ROLE_LAUNCHING || node->role == ROLE_UNSEEN);
 }
 
+/* Under a shared owner, another run may have made it ready without this journal knowing. */
+bool node_may_hold_data(const struct node *node)
+{
+    const struct instance *instance;
+
+    return node->was_ready || (node->cluster->fleet->engine->owner_is_shared &&
+                               node_presence(node, &instance) == PRESENCE_PRESENT);
+}
+
 /* By rank. Within one, what the journal knows comes first, and then the older. */
 static int node_compare(const void *left, const void *right)
 {
@@ -292,7 +301,7 @@ static void cluster_judge_launch(struct cluster *cluster)
             launching = node;
             stale |= !cluster->want || !node_fit(node, NULL);
         } else if (launching && !stale) {
-            stale = node_is_forestalled(launching, node);
+            stale = cluster->forestalled = node_is_forestalled(launching, node);
         }
     }
     EACH(struct node, node, cluster->nodes)

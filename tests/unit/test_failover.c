@@ -398,6 +398,15 @@ static void test_growth_and_repair_stay_where_the_cluster_is(void)
     ASSERT_FLEET("train/0@east-b train/1@east-b train/2@east-b");
 }
 
+static void test_a_cluster_outside_the_default_region_is_repaired_there(void)
+{
+    AUTO(sim) sim = sim_with(TRAIN("nodes: 2, regions: [west]"));
+
+    sim_delete(sim->cloud, "train/0");
+    ASSERT_CONVERGED(sim_apply(sim, TRAIN("nodes: 2")));
+    ASSERT_FLEET("train/0@west-a train/1@west-a");
+}
+
 static void look_while_waiting(struct sim *sim)
 {
     ASSERT_FLEET("");
@@ -480,6 +489,7 @@ const struct test tests[] = {
     { TEST(test_anywhere_releases_only_the_node_that_failed) },
     { TEST(test_anywhere_keeps_what_it_could_get) },
     { TEST(test_growth_and_repair_stay_where_the_cluster_is) },
+    { TEST(test_a_cluster_outside_the_default_region_is_repaired_there) },
     { TEST(test_waiting_for_capacity_holds_no_node_and_no_lock) },
     { TEST(test_waiting_for_capacity_has_an_end) },
     { TEST(test_bad_credentials_are_not_waited_out) },

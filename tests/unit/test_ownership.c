@@ -159,6 +159,19 @@ static void test_a_runner_with_stale_state_follows_the_others(void)
     ASSERT_INT(sim_changes(sim), 0);
 }
 
+static void test_a_launch_that_another_runner_finished_is_not_given_up_unasked(void)
+{
+    AUTO(sim) sim = sim_new(1);
+
+    sim_write_key();
+    sim_apply(sim, SHARED("nodes: 2"), .crash_after = { "* create *" });
+    ASSERT_CONVERGED(sim_apply(sim, SHARED("nodes: 2"), "other"));
+    ASSERT_UNFINISHED(sim_apply(sim, SHARED("nodes: 2, disk: 1TB")));
+    ASSERT_UNFINISHED(sim_apply(sim, SHARED("nodes: 1")));
+    ASSERT_FLEET(TWO);
+    ASSERT_INT(sim->cloud->ready_deleted, 0);
+}
+
 static void test_a_runner_with_no_state_creates_nothing_while_a_region_is_dark(void)
 {
     AUTO(sim) sim = sim_with_key(RACE);
@@ -249,6 +262,7 @@ const struct test tests[] = {
     { TEST(test_runners_with_no_state_grow_shrink_replace_and_destroy) },
     { TEST(test_a_runner_finishes_a_replacement_that_another_began) },
     { TEST(test_a_runner_with_stale_state_follows_the_others) },
+    { TEST(test_a_launch_that_another_runner_finished_is_not_given_up_unasked) },
     { TEST(test_a_runner_with_no_state_creates_nothing_while_a_region_is_dark) },
     { TEST(test_of_two_racing_runners_the_later_withdraws) },
     { TEST(test_the_duplicates_of_a_runner_that_died_wait_for_approval) },
