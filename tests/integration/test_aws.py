@@ -198,6 +198,13 @@ class Aws(UserTest):
                 self.assertIn(message, self.apply(fields, status=2).stderr)
                 self.assertEqual(self.moto.everything(), [])
 
+    def test_no_node_is_deleted_for_an_image_that_is_not_there(self):
+        self.apply("nodes: 1")
+        nodes = self.moto.instances()
+        failed = self.apply("image: ami-00000000, replace: delete_first", "--yes", status=2)
+        self.assertIn("image ami-00000000 is not available", failed.stdout)
+        self.assertEqual(self.moto.instances(), nodes)
+
     def test_bad_credentials_change_nothing_and_forget_nothing(self):
         self.apply("nodes: 1")
         nodes = self.ranks()

@@ -30,6 +30,9 @@ static struct aws_stub *market_new(void)
 
     stub_reply(stub, "DescribeInstanceTypeOfferings", sold);
     stub_reply(stub, "DescribeSpotPriceHistory", spot);
+    stub_reply(stub, "DescribeImages",
+               "<imagesSet><item><imageId>ami-1</imageId><imageState>available</imageState></"
+               "item></imagesSet>");
     stub_raw(stub, "GetProducts", 500, "<html>");
     return stub;
 }

@@ -59,6 +59,9 @@ void aws_reservation_look(struct cloud_call *call, const char *id);
 
 /* Looks for the image of the call's offer. */
 void aws_image_look(struct cloud_call *call);
+/* For an image that is named by its id, which may be NULL. */
+void aws_named_image_look(struct cloud_call *call, const char *id);
+bool aws_named_image_check(const struct cloud_call *call, const char *id, struct error *err);
 /* In a later stage: its id, device, size_gib and user. */
 json_object *aws_image_found(struct cloud_call *call, struct error *err);
 

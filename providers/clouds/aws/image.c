@@ -127,21 +127,31 @@ static json_object *named_found(const struct cloud_call *call)
     return call->in.offer->image ? aws_recall(call, "image", call->in.offer->image) : NULL;
 }
 
-void aws_image_look(struct cloud_call *call)
+void aws_named_image_look(struct cloud_call *call, const char *id)
 {
-    const char *id = call->in.offer->image;
-
-    if (named_found(call))
-        return;
-    if (may_use_default(call))
-        default_look(call);
-    if (id)
+    if (id && !aws_recall(call, "image", id))
         query_send(call, &(struct query){ .action = "DescribeImages",
                                           .form = form_of("ImageId.1", id),
                                           .list = "imagesSet",
                                           .needs = "imageId",
                                           .read = named_read,
                                           .tolerate = TOLERATE(ERR_UNAVAILABLE) });
+}
+
+bool aws_named_image_check(const struct cloud_call *call, const char *id, struct error *err)
+{
+    return !id || aws_recall(call, "image", id) ||
+           error_set(err, ERR_UNAVAILABLE,
+                     "image %s is not available in %s, and an id holds in one region only; correct "
+                     "`image`",
+                     id, call->in.region);
+}
+
+void aws_image_look(struct cloud_call *call)
+{
+    if (!named_found(call) && may_use_default(call))
+        default_look(call);
+    aws_named_image_look(call, call->in.offer->image);
 }
 
 static json_object *default_found(struct cloud_call *call)
@@ -175,9 +185,6 @@ json_object *aws_image_found(struct cloud_call *call, struct error *err)
                   "%s has no Deep Learning Base GPU AMI for %s; name an image with `image`",
                   call->in.region, call->in.offer->instance_type);
     else
-        error_set(err, ERR_UNAVAILABLE,
-                  "image %s is not available in %s, and an id holds in one region only; correct "
-                  "`image`",
-                  call->in.offer->image, call->in.region);
+        aws_named_image_check(call, call->in.offer->image, err);
     return NULL;
 }

@@ -163,6 +163,8 @@ static bool offers_look(struct cloud_call *call, struct error *err)
     if (!choices->len)
         return true;
     offerings_ask(call, choices);
+    /* A wrong one must show in the plan, before a node is deleted to make way for it. */
+    aws_named_image_look(call, candidate->image);
     if (wants_spot(candidate))
         spot_prices_ask(call, choices);
     if (candidate->subnet)
@@ -229,6 +231,9 @@ static bool price_read(struct cloud_call *call, struct cloud_reply *reply, struc
 
 static bool offers_price(struct cloud_call *call, struct error *err)
 {
+    if (array_length(aws_state(call)) &&
+        !aws_named_image_check(call, call->in.candidate->image, err))
+        return false;
     EACH(const struct choice, choice, aws_state(call)) {
         aws_remember(call, "zones", choice->name, json_object_get(choice->zones));
         if (call->in.candidate->spot == SPOT_ALWAYS || !json_object_object_length(choice->zones) ||
