@@ -8,6 +8,8 @@
  */
 #include "reconcile/cluster/diff.h"
 
+#include <string.h>
+
 struct action *draft_action(struct draft *draft, const char *address, struct action action)
 {
     const struct cluster_spec *want = draft->cluster->want;
@@ -17,12 +19,12 @@ struct action *draft_action(struct draft *draft, const char *address, struct act
     action.kind = &cluster_kind;
     action.resource = draft->cluster->record.address;
     action.address = address;
+    draft->acts = true;
     if (removes && draft->protected && !action.hold) {
         action.destroys = true;
         action.hold = HOLD_REFUSED;
-        action.hold_reason = lifting
-                                 ? "it is protected until this apply has lifted that; apply again"
-                                 : "it is protected; apply `protect: false` to the cluster first";
+        action.hold_reason =
+            lifting ? "it is protected until this apply has lifted that; apply again" : PROTECTED;
     }
     return plan_add(draft->plan, &action);
 }
@@ -54,6 +56,12 @@ static void draft_clear_first(struct draft *draft, const struct node *node, stru
     g_ptr_array_add(draft->clearing->pdata[rank], action);
 }
 
+static void draft_keep(struct draft *draft, const struct node *node)
+{
+    draft->keeps_nodes = true;
+    node->place->disputed |= node->place->key_changed;
+}
+
 static void draft_teardown(struct draft *draft, struct node *node, struct action from,
                            enum teardown_way way)
 {
@@ -69,12 +77,14 @@ static void draft_teardown(struct draft *draft, struct node *node, struct action
     if (way != TEARDOWN_FORGET)
         node_cost(node, &from.cost, -1);
     action = draft_action(draft, node->record.address, from);
-    if (!action->hold) {
+    if (action->hold) {
+        draft_keep(draft, node);
+    } else {
         action->task = draft_remove(draft, teardown_task(node, way));
-        task_after(own_host ? draft->vacated : NULL, action->task);
+        task_after(own_host ? draft->outlook->vacated : NULL, action->task);
         draft->members_change |= node->record.stored;
+        draft->outlook->freed_microusd -= action->cost.microusd;
     }
-    draft->keeps_nodes |= action->hold;
     draft_clear_first(draft, node, action);
 }
 
@@ -102,6 +112,16 @@ static const char *leaving_reason(const struct node *node)
                            : "it is left from an abandoned attempt";
 }
 
+static void draft_leaving(struct draft *draft, struct node *node)
+{
+    bool decided = !node->launching || node->doomed || draft->cluster->forestalled;
+
+    draft_teardown(draft, node,
+                   (struct action){ OP_CLEANUP, .reason = leaving_reason(node),
+                                    .destroys = !decided && node_may_hold_data(node) },
+                   TEARDOWN_DELETE);
+}
+
 static void draft_lost(struct draft *draft, struct node *node)
 {
     const struct instance *instance;
@@ -109,7 +129,7 @@ static void draft_lost(struct draft *draft, struct node *node)
 
     node_presence(node, &instance);
     if (node->place->key_changed)
-        action.reason = "every node is missing and the key has changed: is this another account?";
+        action.reason = KEY_CHANGED;
     else if (instance && instance->reason)
         action.reason = plan_text(draft->plan, "it is gone: %s", instance->reason);
     else
@@ -137,13 +157,14 @@ static void draft_unseen(struct draft *draft, struct node *node)
         g_ptr_array_add(draft->plan->problems,
                         g_strdup_printf("%s: %s", node->record.address, reason));
     if (!wanted || node->doomed)
-        draft_teardown(draft, node,
-                       (struct action){ node->doomed ? OP_CLEANUP : OP_DELETE,
-                                        .reason = node->doomed ? leaving_reason(node)
-                                                               : surplus_reason(draft, node),
-                                        .hold = HOLD_REFUSED,
-                                        .hold_reason = "its provider cannot see it" },
-                       TEARDOWN_DELETE);
+        draft_teardown(
+            draft, node,
+            (struct action){
+                node->doomed ? OP_CLEANUP : OP_DELETE,
+                .reason = node->doomed ? leaving_reason(node) : surplus_reason(draft, node),
+                .hold = HOLD_REFUSED,
+                .hold_reason = "its provider cannot see it; if it is gone for good, use --forget" },
+            TEARDOWN_DELETE);
 }
 
 static void draft_foreign(struct draft *draft, struct node *node)
@@ -190,13 +211,12 @@ static void draft_removal(struct draft *draft, struct node *node)
                                         node->record.address));
     switch (node->role) {
     case ROLE_LEAVING:
-        draft_teardown(draft, node, (struct action){ OP_CLEANUP, .reason = leaving_reason(node) },
-                       TEARDOWN_DELETE);
+        draft_leaving(draft, node);
         break;
     case ROLE_SURPLUS:
         draft_teardown(draft, node,
                        (struct action){ OP_DELETE, .reason = surplus_reason(draft, node),
-                                        .destroys = node->was_ready },
+                                        .destroys = node_may_hold_data(node) },
                        TEARDOWN_DELETE);
         break;
     case ROLE_LOST:
@@ -213,15 +233,15 @@ static void draft_removal(struct draft *draft, struct node *node)
     }
 }
 
-/* Its replacement was approved when it was launched. */
+/* A replacement that this journal launched was approved then. */
 static void draft_superseded(struct draft *draft, struct node *node)
 {
-    struct action from = { OP_DELETE, .subject = node->record.key,
-                           .reason = "it has been replaced" };
+    struct action from = { OP_DELETE, .subject = node->record.key, .reason = "it has been replaced",
+                           .destroys = !str_equal(node->successor->replaces, node->record.key) };
     struct action *action;
 
     node_cost(node, &from.cost, -1);
-    if (!node->successor->was_ready && !node->successor->task) {
+    if (node_state(node->successor) != NODE_READY && !node->successor->task) {
         from.hold = HOLD_FAILED;
         from.hold_reason = "its replacement is not ready";
     }
@@ -240,7 +260,7 @@ static bool cluster_has_conflict(const struct cluster *cluster)
     return false;
 }
 
-static void draft_forget(struct draft *draft)
+static void draft_forget(struct draft *draft, guint first_action)
 {
     struct cluster *cluster = draft->cluster;
     const GPtrArray *actions = draft->plan->actions;
@@ -254,7 +274,7 @@ static void draft_forget(struct draft *draft)
             return;
     }
     task = draft_remove(draft, forget_task(cluster));
-    for (guint i = draft->first_action; i < actions->len; i++)
+    for (guint i = first_action; i < actions->len; i++)
         task_needs(task, ((const struct action *)actions->pdata[i])->task);
     if (action)
         action->task = task;
@@ -266,39 +286,92 @@ static void clearing_free(void *actions)
         g_ptr_array_unref(actions);
 }
 
-static void cluster_diff(struct cluster *cluster, struct plan *plan, struct task *vacated)
+static void draft_free(void *draft)
+{
+    g_ptr_array_unref(((struct draft *)draft)->clearing);
+    g_free(draft);
+}
+
+/* Begins a cluster's plan with what goes regardless of any launch. */
+static struct draft *draft_new(struct cluster *cluster, struct plan *plan, struct outlook *outlook)
 {
     const struct engine *engine = cluster->fleet->engine;
-    g_autoptr(GPtrArray) clearing = g_ptr_array_new_with_free_func(clearing_free);
-    struct draft draft = { plan,
-                           cluster,
-                           engine,
-                           .vacated = vacated,
-                           .clearing = clearing,
-                           .first_action = plan->actions->len };
-    bool builds = cluster->want && !cluster_has_conflict(cluster);
+    struct draft *draft = g_new(struct draft, 1);
+    guint first_action = plan->actions->len;
 
-    draft.protected = cluster_is_protected(cluster) || (cluster->want && cluster->want->protect);
-    draft.removed = executor_add(plan->executor, &(struct task){ 0 });
-    g_ptr_array_set_size(clearing, (int)cluster->size);
+    *draft = (struct draft){
+        plan,
+        cluster,
+        engine,
+        outlook,
+        cluster_forbids_deletes(cluster),
+        .removed = plan_gate(plan),
+        .clearing = g_ptr_array_new_with_free_func(clearing_free),
+    };
+    g_ptr_array_set_size(draft->clearing, (int)cluster->size);
+    task_after(outlook->removed, draft->removed);
     EACH(struct node, node, cluster->nodes) {
         if (engine_targets(engine, node->record.address, false))
-            draft_removal(&draft, node);
+            draft_removal(draft, node);
         else
-            draft.keeps_nodes = true;
+            draft_keep(draft, node);
     }
-    if (builds) {
-        draft.record = draft_build(&draft, record_task(cluster));
-        draft_growth(&draft);
-        draft_drift(&draft);
-        EACH(struct node, node, cluster->nodes)
-            if (node->role == ROLE_SUPERSEDED &&
-                engine_targets(engine, node->record.address, false))
-                draft_superseded(&draft, node);
-    } else if (!cluster->want && cluster->record.stored && !draft.keeps_nodes &&
-               engine->options.goal != GOAL_SWEEP) {
-        draft_forget(&draft);
-    }
+    if (!cluster->want && cluster->record.stored && !draft->keeps_nodes &&
+        engine->options.goal != GOAL_SWEEP)
+        draft_forget(draft, first_action);
+    return draft;
+}
+
+static void draft_finish(struct draft *draft)
+{
+    struct cluster *cluster = draft->cluster;
+
+    if (!cluster->want || cluster_has_conflict(cluster))
+        return;
+    draft->record = draft_build(draft, record_task(cluster));
+    draft_growth(draft);
+    draft_drift(draft);
+    EACH(struct node, node, cluster->nodes)
+        if (node->role == ROLE_SUPERSEDED &&
+            engine_targets(draft->engine, node->record.address, false))
+            draft_superseded(draft, node);
+}
+
+static int action_compare(const void *a, const void *b, void *unused)
+{
+    return strcmp((*(struct action *const *)a)->resource, (*(struct action *const *)b)->resource);
+}
+
+/* Every removal is planned before any launch, which may need the money that it frees. */
+static void clusters_diff(struct fleet *fleet, struct plan *plan)
+{
+    g_autoptr(GPtrArray) drafts = g_ptr_array_new_with_free_func(draft_free);
+    struct outlook outlook = { plan_gate(plan), plan_gate(plan) };
+    guint first_action = plan->actions->len;
+
+    EACH(struct cluster, cluster, fleet->clusters)
+        if (engine_targets(fleet->engine, cluster->record.address, true))
+            g_ptr_array_add(drafts, draft_new(cluster, plan, &outlook));
+    outlook.spent_microusd = fleet->spent_microusd - outlook.freed_microusd;
+    EACH(struct draft, draft, drafts)
+        draft_finish(draft);
+    /* The sort is stable. */
+    if (plan->actions->len > first_action)
+        g_qsort_with_data(plan->actions->pdata + first_action,
+                          (int)(plan->actions->len - first_action), sizeof(void *), action_compare,
+                          NULL);
+}
+
+/* A host with a node of ours is reported as that node. */
+static void place_warn_of_spare_hosts(const struct place *place, struct plan *plan)
+{
+    const struct cloud_output *out = place->listing ? future_value(place->listing) : NULL;
+
+    EACH(const struct instance, host, out ? out->instances : NULL)
+        if (host->state == INSTANCE_UNREACHABLE &&
+            !g_ptr_array_find_with_equal_func(place->ids, host->id, g_str_equal, NULL))
+            g_ptr_array_add(plan->warnings, g_strdup_printf("%s has a host that cannot be used: %s",
+                                                            place->label, host->reason));
 }
 
 /* A place that cannot be read matters if anything of ours is, or could be, there. */
@@ -309,8 +382,10 @@ static void place_diff(const struct place *place, struct plan *plan)
         place->occupied || engine->options.goal == GOAL_SWEEP ||
         (place->wanted && engine->options.goal == GOAL_NOTHING && engine->owner_is_shared);
 
-    if (place->known)
+    if (place->known) {
+        place_warn_of_spare_hosts(place, plan);
         return;
+    }
     plan->partial |= place->wanted;
     g_ptr_array_add(matters ? plan->problems : plan->warnings,
                     g_strdup_printf("%s could not be read: %s", place->label, place->err.text));
@@ -319,19 +394,22 @@ static void place_diff(const struct place *place, struct plan *plan)
 void fleet_diff(void *state, struct plan *plan)
 {
     struct fleet *fleet = state;
-    struct task *vacated = executor_add(plan->executor, &(struct task){ 0 });
     struct cost cost;
 
     EACH(struct cluster, cluster, fleet->clusters)
         cluster_survey(cluster);
     cost = fleet_cost(fleet);
     cost_merge(&plan->before, &cost);
+    EACH(struct node, node, ledger_list(fleet->ledger, &node_type)) {
+        node->task = NULL;
+        node->replaced = false;
+        node_bill(node);
+    }
+    fleet->spent_microusd = cost.microusd;
     EACH(const char, problem, fleet->problems)
         g_ptr_array_add(plan->problems, g_strdup(problem));
     EACH(const struct place, place, fleet->places)
         place_diff(place, plan);
-    EACH(struct cluster, cluster, fleet->clusters)
-        if (engine_targets(fleet->engine, cluster->record.address, true))
-            cluster_diff(cluster, plan, vacated);
+    clusters_diff(fleet, plan);
     sweep_diff(fleet, plan);
 }

@@ -47,6 +47,14 @@ class Aws(UserTest):
         self.user.run("destroy", "--yes")
         self.assertEqual(self.moto.everything(), [])
 
+    def test_a_launch_waits_for_the_deletes_that_pay_for_it(self):
+        spec = SPEC % "nodes: 1" + "    max_hourly_cost: 60\n"
+        self.user.write(spec.replace("train", "old"))
+        self.user.run("apply")
+        self.user.write(spec)
+        self.user.run("apply", "--yes")
+        self.assertEqual(list(self.ranks()), [0])
+
     def test_a_slash_makes_no_other_endpoint(self):
         self.apply("nodes: 1")
         self.user.env["AWS_ENDPOINT_URL"] += "/"
@@ -189,6 +197,13 @@ class Aws(UserTest):
             with self.subTest(fields):
                 self.assertIn(message, self.apply(fields, status=2).stderr)
                 self.assertEqual(self.moto.everything(), [])
+
+    def test_no_node_is_deleted_for_an_image_that_is_not_there(self):
+        self.apply("nodes: 1")
+        nodes = self.moto.instances()
+        failed = self.apply("image: ami-00000000, replace: delete_first", "--yes", status=2)
+        self.assertIn("image ami-00000000 is not available", failed.stdout)
+        self.assertEqual(self.moto.instances(), nodes)
 
     def test_bad_credentials_change_nothing_and_forget_nothing(self):
         self.apply("nodes: 1")

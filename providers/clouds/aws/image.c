@@ -127,21 +127,31 @@ static json_object *named_found(const struct cloud_call *call)
     return call->in.offer->image ? aws_recall(call, "image", call->in.offer->image) : NULL;
 }
 
-void aws_image_look(struct cloud_call *call)
+void aws_named_image_look(struct cloud_call *call, const char *id)
 {
-    const char *id = call->in.offer->image;
-
-    if (named_found(call))
-        return;
-    if (may_use_default(call))
-        default_look(call);
-    if (id)
+    if (id && !aws_recall(call, "image", id))
         query_send(call, &(struct query){ .action = "DescribeImages",
                                           .form = form_of("ImageId.1", id),
                                           .list = "imagesSet",
                                           .needs = "imageId",
                                           .read = named_read,
                                           .tolerate = TOLERATE(ERR_UNAVAILABLE) });
+}
+
+bool aws_named_image_check(const struct cloud_call *call, const char *id, struct error *err)
+{
+    return !id || aws_recall(call, "image", id) ||
+           error_set(err, ERR_UNAVAILABLE,
+                     "image %s is not available in %s, and an id holds in one region only; correct "
+                     "`image`",
+                     id, call->in.region);
+}
+
+void aws_image_look(struct cloud_call *call)
+{
+    if (!named_found(call) && may_use_default(call))
+        default_look(call);
+    aws_named_image_look(call, call->in.offer->image);
 }
 
 static json_object *default_found(struct cloud_call *call)
@@ -153,7 +163,7 @@ static json_object *default_found(struct cloud_call *call)
         return aws_recall(call, "image", key);
     if (json_get_bool(image, "sparse"))
         log_warning("%s: %s has no Deep Learning AMI, so nodes get %s, which has NVIDIA's driver "
-                    "but no CUDA toolkit; image: names another",
+                    "but no CUDA toolkit; `image` names another",
                     call->provider->name, call->in.region, json_get_string(image, "name"));
     aws_remember(call, "image", key, json_object_get(image));
     return image;
@@ -168,16 +178,13 @@ json_object *aws_image_found(struct cloud_call *call, struct error *err)
     if (image && json_get(image, "device"))
         return image;
     if (image)
-        error_set(err, ERR_UNAVAILABLE, "image %s has no EBS root disk; name another with image:",
+        error_set(err, ERR_UNAVAILABLE, "image %s has no EBS root disk; name another with `image`",
                   json_get_string(image, "id"));
     else if (may_use_default(call))
         error_set(err, ERR_UNAVAILABLE,
-                  "%s has no Deep Learning Base GPU AMI for %s; name an image with image:",
+                  "%s has no Deep Learning Base GPU AMI for %s; name an image with `image`",
                   call->in.region, call->in.offer->instance_type);
     else
-        error_set(err, ERR_UNAVAILABLE,
-                  "image %s is not available in %s, and an id holds in one region only; correct "
-                  "image:",
-                  call->in.offer->image, call->in.region);
+        aws_named_image_check(call, call->in.offer->image, err);
     return NULL;
 }
