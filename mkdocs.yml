@@ -8,6 +8,10 @@ nav:
   - spec.md
   - reference.md
   - clusters.md
+  - links.md
+  - sync.md
+  - transfer.md
+  - rdma.md
   - safety.md
   - aws.md
   - ssh.md

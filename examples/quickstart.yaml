@@ -1,4 +1,5 @@
-# Two nodes on this machine. It needs no account and no root.
+# Two nodes on this machine, and a link that syncs a folder between them.
+# It needs no account and no root.
 project: quickstart
 
 clusters:
@@ -9,3 +10,13 @@ clusters:
       GREETING: hello
     setup: |
       echo "$GREETING from node $GPUPROV_NODE_RANK of $GPUPROV_NUM_NODES" > hello.txt
+      if [ "$GPUPROV_NODE_RANK" = 0 ]; then
+        mkdir -p outbox && echo "weights made on node 0" > outbox/model.txt
+      fi
+
+links:
+  models:
+    from: dev/0
+    to: dev/1
+    sync:
+      - {source: outbox, dest: inbox, every: 5s}

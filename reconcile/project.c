@@ -54,6 +54,13 @@ char *project_digest(const struct project *project, const char *text)
     return g_strndup(g_hmac_get_string(hmac), 16);
 }
 
+char *project_password(const struct project *project, const char *purpose)
+{
+    g_autoptr(GHmac) hmac = project_hmac(project, "password", purpose);
+
+    return g_strdup(g_hmac_get_string(hmac));
+}
+
 void project_key(const struct project *project, const char *purpose, char **private_key,
                  char **public_key)
 {

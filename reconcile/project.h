@@ -21,6 +21,8 @@ struct project *project_get(struct ledger *ledger, struct loop *loop);
 
 /* A digest that tells whether a text has changed and nothing else about it. The caller frees it. */
 char *project_digest(const struct project *project, const char *text);
+/* A secret for a purpose, as text, the same each time. The caller frees it. */
+char *project_password(const struct project *project, const char *purpose);
 /* The SSH key pair for a purpose, the same each time. The caller frees both. */
 void project_key(const struct project *project, const char *purpose, char **private_key,
                  char **public_key);

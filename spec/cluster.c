@@ -94,6 +94,9 @@ static const struct field cluster_fields[] = {
     { F(secrets), &type_variables,
       .doc =
           "Variables whose values are taken from gpuprov's environment and sent only over SSH." },
+    { F(workdir), &type_path,
+      .doc = "A folder that is sent to each node's work directory before `setup`, and again when "
+             "it changes. It honours `.gitignore`, and deletes nothing." },
     { F(setup), &type_script,
       .doc = "A script that runs once on each node, and again when its text changes." },
     { F(ssh), &type_object, .schema = &ssh_access_schema, .doc = "How the nodes are reached." },
@@ -111,7 +114,6 @@ static const struct field cluster_fields[] = {
       .reserved = CHOICES("stopped"), .doc = "The state that the nodes are kept in." },
     { F(repair), &type_choice, .preset = "missing", .choices = CHOICES("missing"),
       .reserved = CHOICES("unhealthy"), .doc = "Which nodes an apply replaces by itself." },
-    { RESERVED(workdir) },
     { RESERVED(run) },
     { RESERVED(ttl) },
     { RESERVED(expires) },
@@ -199,6 +201,8 @@ static void cluster_check(struct spec *spec, void *object)
     }
     if (cluster->setup)
         check_contacted(spec, cluster, "setup");
+    if (cluster->workdir)
+        check_contacted(spec, cluster, "workdir");
     if (cluster->secrets)
         check_contacted(spec, cluster, "secrets");
     EACH(char, name, cluster->secrets)

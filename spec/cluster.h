@@ -85,6 +85,7 @@ struct cluster_spec {
     json_object *labels;
     json_object *env;
     GPtrArray *secrets;
+    char *workdir;
     char *setup;
     struct ssh_spec *ssh;
     int wait_for;

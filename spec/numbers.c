@@ -1,5 +1,5 @@
 /*
- * numbers.c - counts, sizes, durations and money.
+ * numbers.c - counts, sizes, durations, bandwidths and money.
  *
  * Arithmetic is in integers, so nothing is rounded but a fraction of the smallest unit, and that
  * upward. A comma is never part of a number: it means a thousand to some and a fraction to others.
@@ -200,6 +200,71 @@ const struct type type_duration = {
                                  SCHEMA_TEXT("^([0-9.]+ *[A-Za-z]+ *)+$|^[A-Za-z]+$|^0$")),
     .parse = duration_parse,
     .write = duration_write,
+};
+
+static const struct unit rate_prefixes[] = {
+    { 1000LL * 1000 * MILLION, { "T" } },
+    { 1000LL * MILLION, { "G" } },
+    { MILLION, { "M" } },
+    { GIB(1), { "Gi" } },
+    { MIB(1), { "Mi" } },
+    { 1000, { "k" } },
+    { 1024, { "Ki" } },
+    { 1, { "" } },
+    { 0 },
+};
+
+/* The bits in a rate's unit, or 0. Its b may say which only where the prefix shows a care for case.
+ */
+static int rate_unit_bits(const char *unit, bool cased)
+{
+    static const char *const bits[] = { "bit", "bits", "bit/s", "bits/s", NULL };
+    static const char *const bytes[] = { "byte/s", "bytes/s", NULL };
+
+    if (word_index(unit, bits) >= 0 || str_equal(unit, "bps") || (cased && str_equal(unit, "b/s")))
+        return 1;
+    return word_index(unit, bytes) >= 0 || str_equal(unit, "B/s") ? 8 : 0;
+}
+
+static bool bandwidth_parse(const struct field *field, const char *text, void *member,
+                            struct error *err)
+{
+    struct number number;
+    int64_t rate = 0;
+
+    if (!take_number(&text, &number))
+        return false;
+    for (const struct unit *prefix = rate_prefixes; prefix->scale; prefix++) {
+        const char *name = prefix->names[0];
+        int bits = g_ascii_strncasecmp(text, name, strlen(name)) == 0
+                       ? rate_unit_bits(text + strlen(name), g_str_has_prefix(text, name))
+                       : 0;
+
+        if (bits)
+            return number_scale(number, prefix->scale, &rate) && rate > 0 &&
+                   rate < QUANTITY_MAX / 16 && store_within(field, (rate * bits + 7) / 8, member);
+    }
+    return error_set(err, ERR_INVALID,
+                     "say whether this is bits or bytes a second, as in 10Gbit or 1.25GB/s");
+}
+
+static json_object *bandwidth_write(const struct field *field, const void *member)
+{
+    int64_t bits = *(const int64_t *)member * 8;
+    const struct unit *prefix = rate_prefixes;
+
+    while (prefix->scale > 1 && (bits == 0 || bits % prefix->scale != 0))
+        prefix++;
+    return string_take(
+        g_strdup_printf("%" G_GINT64_FORMAT "%sbit", bits / prefix->scale, prefix->names[0]));
+}
+
+const struct type type_bandwidth = {
+    .name = "bandwidth",
+    .expected = "a rate such as 10Gbit, 100Mbps or 1.25GB/s",
+    .json_schema = SCHEMA_TEXT("^[0-9.]+ *[A-Za-z]+(/[Ss])?$"),
+    .parse = bandwidth_parse,
+    .write = bandwidth_write,
 };
 
 static bool money_parse(const struct field *field, const char *text, void *member,

@@ -54,7 +54,7 @@ const struct schema project_schema = {
     .fields = project_fields,
 };
 
-static const char *const reserved_sections[] = { "links", "templates", "sandboxes", NULL };
+static const char *const reserved_sections[] = { "templates", "sandboxes", NULL };
 
 static void contents_free(void *pointer)
 {

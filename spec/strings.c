@@ -127,25 +127,29 @@ const struct type type_places = {
     .repeats = REPEATS_DROPPED,
 };
 
+char *path_resolve(const char *text, const struct place *place)
+{
+    const char *home = g_getenv("HOME");
+
+    if (*text != '~')
+        return g_canonicalize_filename(text, place->source ? place->source->directory : NULL);
+    return g_canonicalize_filename(text + 1 + strspn(text + 1, "/"),
+                                   home && g_path_is_absolute(home) ? home : g_get_home_dir());
+}
+
 static void path_read(struct reader *reader, const struct field *field, struct value *value,
                       void *member)
 {
     g_autofree char *text = reader_text(reader, value, field->type->expected);
-    const char *base = value->place.source ? value->place.source->directory : NULL;
-    const char *relative = text, *home = g_getenv("HOME");
     char *path;
 
     if (!text)
         return;
-    if (*text == '~') {
-        if (text[1] && text[1] != '/') {
-            reader_problem(reader, value, "~ stands only for your own home, as in ~/.ssh/key");
-            return;
-        }
-        base = home && g_path_is_absolute(home) ? home : g_get_home_dir();
-        relative += 1 + strspn(text + 1, "/");
+    if (*text == '~' && text[1] && text[1] != '/') {
+        reader_problem(reader, value, "~ stands only for your own home, as in ~/.ssh/key");
+        return;
     }
-    path = g_canonicalize_filename(relative, base);
+    path = path_resolve(text, &value->place);
     if (!store_if(*text && text_is_line(path), path, member))
         reader_problem(reader, value, "expected %s", field->type->expected);
 }

@@ -19,15 +19,29 @@ static char *cell_of_two(const json_object *resource, const char *first, const c
     return g_strstrip(g_strconcat(a, " ", b, NULL));
 }
 
+static char *link_ends(const json_object *link)
+{
+    return g_strjoin(" -> ", json_get_string(link, "from"), json_get_string(link, "to"), NULL);
+}
+
+static char *link_path(const json_object *link)
+{
+    const char *transport = json_get_string(link, "transport");
+    g_autofree char *rate = text_rate(json_get_int(link, "bytes_per_second"));
+
+    return g_strjoin(" ", transport, rate, json_get_bool(link, "relayed") ? "relayed" : NULL, NULL);
+}
+
 static char **row_new(const json_object *resource)
 {
+    bool link = str_equal(json_get_string(resource, "kind"), "link");
     json_object *price = json_get(resource, "hourly_cost");
     const char *place = json_get(resource, "zone") ? "zone" : "region";
     char *cells[] = {
         cell(resource, "address"),
         cell(resource, "state"),
-        cell_of_two(resource, "provider", place),
-        cell_of_two(resource, "instance_type", "gpus"),
+        link ? link_ends(resource) : cell_of_two(resource, "provider", place),
+        link ? link_path(resource) : cell_of_two(resource, "instance_type", "gpus"),
         cell(resource, "instance_id"),
         cell(resource, "host"),
         price ? g_strdup_printf("%.2f", json_object_get_double(price)) : g_strdup("?"),
@@ -38,7 +52,7 @@ static char **row_new(const json_object *resource)
 }
 
 /* Why it is not simply ready. The caller frees it; NULL if there is nothing to say. */
-static char *note_text(const json_object *resource)
+static char *condition_text(const json_object *resource)
 {
     const char *reason = json_get_string(resource, "reason");
     const char *waiting = json_get_string(resource, "waiting_for");
@@ -48,6 +62,47 @@ static char *note_text(const json_object *resource)
                                json_get_string(resource, "since"), reason ? ": " : "",
                                reason ? reason : "");
     return g_strdup(reason);
+}
+
+static GString *line_begin(GString *text)
+{
+    return text->len ? g_string_append_c(text, '\n') : text;
+}
+
+static void sync_describe(GString *text, const json_object *sync)
+{
+    const char *time = json_get_string(sync, "time"), *every = json_get_string(sync, "every");
+    const char *reason = json_get_string(sync, "reason");
+
+    g_string_append_printf(line_begin(text), "%s -> %s: %s", json_get_string(sync, "source"),
+                           json_get_string(sync, "dest"), json_get_string(sync, "state"));
+    if (time)
+        g_string_append_printf(text, " at %s", time);
+    if (json_get_bool(sync, "running"))
+        g_string_append(text, ", running now");
+    if (every)
+        g_string_append_printf(text, ", every %s", every);
+    if (json_get_bool(sync, "add_only"))
+        g_string_append(text, ", only adding");
+    if (reason)
+        g_string_append_printf(text, ": %s", reason);
+}
+
+/* Its condition, and for a link its path and its syncs. The caller frees it; it may be NULL. */
+static char *note_text(const json_object *resource)
+{
+    g_autofree char *condition = condition_text(resource);
+    const char *passed_over = json_get_string(resource, "passed_over");
+    GString *text = g_string_new(condition);
+
+    if (passed_over)
+        g_string_append_printf(line_begin(text), "passed over %s", passed_over);
+    if (json_get_bool(resource, "relayed"))
+        g_string_append(line_begin(text), "neither end can dial the other, so gpuprov relays it "
+                                          "over SSH; its syncs run only during an apply");
+    EACH_JSON(sync, json_get(resource, "syncs"))
+        sync_describe(text, sync);
+    return g_string_free(text, !text->len);
 }
 
 static void notes_print(const json_object *resources)

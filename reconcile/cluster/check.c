@@ -135,6 +135,8 @@ static void check_surroundings(struct spec *spec, const struct cluster_spec *clu
 
     if (cluster->ssh->key_file && !key)
         spec_problem(spec, cluster->ssh, "key_file", "%s", err.text);
+    if (cluster->workdir)
+        workdir_check(spec, cluster);
     EACH(const char, name, cluster->secrets) {
         const char *value = g_getenv(name);
 

@@ -84,7 +84,7 @@ static bool node_is_untold(struct node *node, const char *setup_digest)
     g_autofree char *config = node_config_digest(node);
     const char *agent = world->ops->agent_digest(world, json_get_string(hello, "machine"));
 
-    return !str_equal(json_get_string(hello, "config"), config) ||
+    return !str_equal(json_get_string(hello, "config"), config) || node_lacks_workdir(node) ||
            (agent && !str_equal(json_get_string(hello, "digest"), agent)) ||
            (setup_digest && (!str_equal(json_get_string(setup, "digest"), setup_digest) ||
                              !str_equal(json_get_string(setup, "state"), "succeeded")));
@@ -215,6 +215,9 @@ static const char *drift_reason(const struct drift *drift, size_t spec_changes)
         return "its firewall differs from the spec";
     if (drift->untagged->len)
         return plan_text(plan, "the tags of %u of its nodes differ", drift->untagged->len);
+    EACH(const struct node, node, drift->untold)
+        if (node_lacks_workdir(node))
+            return "its workdir has changed";
     if (drift->untold->len && !drift->draft->members_change)
         return plan_text(plan, "%u of its nodes have outdated settings or an outdated agent",
                          drift->untold->len);

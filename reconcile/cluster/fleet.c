@@ -18,6 +18,7 @@ static void cluster_done(void *record)
     g_clear_pointer(&cluster->no_offers, g_ptr_array_unref);
     g_free(cluster->holders);
     g_free(cluster->public_key);
+    g_free(cluster->workdir);
 }
 
 static const struct member cluster_stored[] = {
@@ -47,6 +48,8 @@ static const struct member node_stored[] = {
     { MEMBER(node, doubt_ms, MEMBER_INT) },
     { MEMBER(node, was_ready, MEMBER_BOOL) },
     { MEMBER(node, doomed, MEMBER_BOOL) },
+    { MEMBER(node, workdir, MEMBER_STRING) },
+    { MEMBER(node, workdir_run, MEMBER_INT) },
     { 0 },
 };
 
@@ -298,19 +301,6 @@ bool tombstone_exists(const struct fleet *fleet, const struct identity *identity
     return ledger_find(fleet->ledger, &tombstone_type, claim) != NULL;
 }
 
-static int64_t cluster_size(struct fleet *fleet, const struct cluster_spec *spec)
-{
-    const struct provider *provider = spec_provider(fleet, spec->first.provider);
-    g_autoptr(GPtrArray) hosts = g_ptr_array_new_with_free_func(g_free);
-
-    if (spec_given(spec, "nodes"))
-        return spec->nodes;
-    if (!provider->ops->hosts)
-        return 1;
-    provider->ops->hosts(provider, hosts);
-    return hosts->len;
-}
-
 /* Even to destroy, the spec says where to look for what the journal never knew. */
 static void fleet_load_spec(struct fleet *fleet, const struct spec *spec)
 {
@@ -329,7 +319,8 @@ static void fleet_load_spec(struct fleet *fleet, const struct spec *spec)
             struct cluster *cluster = cluster_get(fleet, want->head.name);
 
             cluster->want = goal == GOAL_SPEC ? want : NULL;
-            cluster->size = cluster_size(fleet, want);
+            cluster->size = cluster_declared_size(fleet->engine->options.registry, spec, want);
+            cluster_read_workdir(cluster);
         }
     }
 }
@@ -371,6 +362,8 @@ static void fleet_unload(void *state)
     g_ptr_array_unref(fleet->jobs);
     g_ptr_array_unref(fleet->problems);
     g_hash_table_unref(fleet->sites);
+    json_object_put(fleet->openings);
+    g_array_unref(fleet->partings);
     g_free(fleet->private_key);
     g_free(fleet->public_key);
     g_free(fleet);
@@ -400,6 +393,8 @@ static void *fleet_load(struct engine *engine, struct error *err)
         .kept = g_ptr_array_new_with_free_func((GDestroyNotify)future_free),
         .jobs = g_ptr_array_new_with_free_func(g_free),
         .problems = g_ptr_array_new_with_free_func(g_free),
+        .openings = json_object_new_object(),
+        .partings = g_array_new(false, false, sizeof(struct parting)),
     };
     if (engine->options.spec)
         fleet_load_spec(fleet, engine->options.spec);

@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "reconcile/cluster/cluster.h"
+#include "reconcile/cluster/guests.h"
 
 /* Counts the nodes that keep side resources in use: in one region: some of them, or all. */
 struct site {
@@ -84,6 +84,9 @@ struct cluster {
     json_object *shared_config;
     char *shared_digest;
     char *public_key;
+    bool opening;                        /* a guest is setting its firewall */
+    char *workdir;                       /* the fingerprint that its nodes should have, or NULL */
+    struct workdir_batch *workdir_batch; /* the nodes that wait for the next copy of it */
 };
 
 #define PROTECTED "it is protected; apply `protect: false` to the cluster first"
@@ -125,7 +128,9 @@ struct node {
     bool sent;        /* its create may have reached the provider, */
     int64_t doubt_ms; /* and since then no reply can be on its way */
     bool was_ready;
-    bool doomed; /* its deletion is decided */
+    bool doomed;         /* its deletion is decided */
+    char *workdir;       /* the fingerprint of the workdir that it was last sent, */
+    int64_t workdir_run; /* and when the run that sent it began */
 
     /* Of this pass. */
     struct cluster *cluster;
@@ -139,12 +144,17 @@ struct node {
     uint64_t acted_tick;     /* when its last effect ended */
     struct future *probe;
     bool just_started, finish_asked, configured, setup_asked;
-    unsigned deletes;
+    unsigned deletes, workdir_tries;
 };
 
 /* Says that whatever carries an attempt and rank may be deleted on sight. */
 struct tombstone {
     struct record record;
+};
+
+struct parting {
+    parting_fn hook;
+    void *guest;
 };
 
 struct fleet {
@@ -159,6 +169,8 @@ struct fleet {
     uint64_t tick;          /* orders effects and listings where the clock is too coarse */
     int64_t spent_microusd; /* by the hour: as planning found it, then as tasks change it */
     char *private_key, *public_key;
+    json_object *openings; /* by the address of the guest that needs them */
+    GArray *partings;
 };
 
 extern const struct record_type cluster_type, node_type, place_type, tombstone_type;
@@ -356,6 +368,22 @@ GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place);
 /* The provider's prepare, for the node's offer. */
 struct future *node_prepare(struct node *node, bool firewall_only);
 bool node_tags_differ(const struct node *node, const struct instance *instance, bool protect);
+
+/* guests.c */
+
+/* Lets guests take leave of the node, once. True if the teardown then has children to wait for. */
+bool node_part(struct node *node, struct task *teardown);
+void rules_add_openings(GHashTable *rules, const struct cluster *cluster,
+                        const struct place *place);
+
+/* workdir.c */
+
+void workdir_check(struct spec *spec, const struct cluster_spec *cluster);
+/* Takes its fingerprint, if the cluster has one and is to be applied. */
+void cluster_read_workdir(struct cluster *cluster);
+bool node_lacks_workdir(const struct node *node);
+/* Sends it, in one copy with the nodes that ask together. It gives no value. */
+struct future *node_send_workdir(struct node *node);
 
 /* teardown.c */
 

@@ -191,6 +191,8 @@ static struct step node_configuring(struct task *task)
     if (!node->configured)
         return step_look(node_configure(node, CALL_TIMEOUT_MS), node_configured,
                          "its settings to be stored");
+    if (node_lacks_workdir(node))
+        return step_look(node_send_workdir(node), node_configured, "its workdir to be sent");
     if (!digest)
         return step_next(NODE_CHECKING);
     params = json_object_new_object();

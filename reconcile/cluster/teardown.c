@@ -58,6 +58,8 @@ static struct step teardown_requesting(struct task *task)
 {
     struct node *node = task->data;
 
+    if (node_part(node, task))
+        return step_join("the last sync of its files", false);
     if (!node->doomed) {
         node->doomed = true;
         node_touch(node);

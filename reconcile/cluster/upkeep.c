@@ -184,17 +184,19 @@ static int text_compare(const void *a, const void *b)
 
 GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
 {
+    const struct cluster_spec *settings = cluster_settings(cluster);
     g_autoptr(GHashTable) rules = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     GPtrArray *sorted = g_ptr_array_new_with_free_func(g_free);
     GHashTableIter iter;
     void *text;
 
     rule_add(rules, "all", 0, 0, RULE_FROM_CLUSTER);
-    if (cluster->want->placement == PLACEMENT_ANYWHERE)
+    rules_add_openings(rules, cluster, place);
+    if (settings->placement == PLACEMENT_ANYWHERE)
         rules_add_distant(rules, cluster, place, "all", 0, 0);
-    EACH(const char, range, cluster->want->ssh->from)
+    EACH(const char, range, settings->ssh->from)
         rule_add(rules, "tcp", SSH_PORT, SSH_PORT, range);
-    EACH(const struct port_spec, port, cluster->want->ports) {
+    EACH(const struct port_spec, port, settings->ports) {
         const char *protocol = port->udp ? "udp" : "tcp";
 
         rule_add(rules, protocol, port->first, port->last, RULE_FROM_PROJECT);
@@ -216,7 +218,7 @@ struct future *node_prepare(struct node *node, bool firewall_only)
     struct place *place = node->place;
     GPtrArray *texts, *sides;
     struct cloud_input input = { .identity = &node->identity,
-                                 .candidate = node_fit(node, NULL),
+                                 .candidate = cluster->want ? node_fit(node, NULL) : NULL,
                                  .offer = &node->offer,
                                  .firewall_only = firewall_only };
     struct error err = { 0 };

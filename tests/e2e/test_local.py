@@ -133,6 +133,8 @@ class Lifecycle(LocalTest):
                              env=self.user.env, capture_output=True, check=True, timeout=60).stdout
         self.assertIn("[1] hello from node 1 of 2", out)
         self.assertRegex(out, r"cluster/dev/1 +ready")
+        self.assertIn("cat inbox/model.txt\nweights made on node 0\n", out)
+        self.assertRegex(out, r"link/models +ready +dev/0 -> dev/1 +shm")
         self.assertIn("destroy -p quickstart --yes", out)
 
 

@@ -17,6 +17,18 @@ def processes_in(directory):
     return found
 
 
+def tree(directory):
+    """The content of each file under the directory, by its path from there."""
+    return {str(path.relative_to(directory)): path.read_bytes()
+            for path in sorted(directory.rglob("*")) if path.is_file()}
+
+
+def put(directory, files):
+    for name, content in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(content)
+
+
 class UserTest(unittest.TestCase):
     """Each test has a new user, whose projects are destroyed afterwards."""
 
@@ -30,6 +42,9 @@ class UserTest(unittest.TestCase):
 
     def ids(self):
         return [node["instance_id"] for node in self.user.nodes().values()]
+
+    def link(self, name):
+        return self.user.json("status", f"link/{name}")["resources"][0]
 
     def assert_settled(self):
         self.assertEqual(self.user.actions(), [])

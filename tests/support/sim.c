@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "reconcile/cluster/cluster.h"
+#include "reconcile/link/link.h"
 
 #define USUAL_RUNNER "main"
 
@@ -22,7 +22,7 @@ static void sim_run_free(void *pointer)
 
 struct sim *sim_new_in(uint64_t seed, const char *directory)
 {
-    static const struct kind *const kinds[] = { &cluster_kind, NULL };
+    static const struct kind *const kinds[] = { &cluster_kind, &link_kind, NULL };
     struct sim *sim = g_new(struct sim, 1);
     struct sim_cloud *cloud = sim_cloud_new(seed);
 

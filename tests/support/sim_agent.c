@@ -151,6 +151,8 @@ json_object *sim_agent_serve(struct sim_cloud *cloud, const struct host_keys *pi
         return agent_facts(instance);
     if (str_equal(call->method, "setup"))
         return agent_setup(cloud, agent, call->params, took_ms);
+    if (g_str_has_prefix(call->method, "link_"))
+        return sim_links_serve(cloud, instance, call, took_ms, err);
     g_assert(str_equal(call->method, "configure"));
     json_object_put(agent->config);
     agent->config = json_object_get(call->params);

@@ -17,6 +17,7 @@ static void sim_instance_free(void *pointer)
     g_free(instance->public_key);
     g_free(instance->agent.digest);
     json_object_put(instance->agent.config);
+    json_object_put(instance->agent.links);
     g_free(instance->agent.setup_digest);
     g_free(instance->agent.login_key);
     g_free(instance);
@@ -96,6 +97,7 @@ struct sim_cloud *sim_cloud_new(uint64_t seed)
         .boot_ms = SECONDS(40),
         .delete_ms = SECONDS(20),
         .setup_ms = SECONDS(30),
+        .address_here = "198.51.100.7",
         .agent_digest = "agent-1",
         .random = g_rand_new_with_seed((guint32)seed),
         .offers = g_ptr_array_new_with_free_func(g_free),
@@ -111,6 +113,7 @@ struct sim_cloud *sim_cloud_new(uint64_t seed)
 
 void sim_cloud_free(struct sim_cloud *cloud)
 {
+    json_object_put(cloud->links_here);
     g_rand_free(cloud->random);
     g_ptr_array_unref(cloud->offers);
     g_ptr_array_unref(cloud->instances);

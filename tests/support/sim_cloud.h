@@ -59,6 +59,7 @@ struct sim_offer {
 struct sim_agent {
     char *digest;        /* NULL until it is installed */
     json_object *config; /* as it was last configured */
+    json_object *links;  /* by name, as each was last set */
     char *setup_digest;
     int64_t setup_ends_ms;
     int64_t setup_status;
@@ -111,6 +112,8 @@ struct sim_cloud {
     int64_t setup_ms, delete_ms;
     int64_t setup_status; /* what a setup that starts now exits with */
     const char *agent_digest;
+    const char *address_here; /* of the machine that runs gpuprov, as instances see it */
+    json_object *links_here;
 
     /* The simulator's. */
     GRand *random;
@@ -196,3 +199,9 @@ struct sim_instance *sim_agent_host(const struct sim_cloud *cloud, const char *a
 json_object *sim_agent_serve(struct sim_cloud *cloud, const struct host_keys *pins,
                              const struct ssh_target *target, const struct agent_call *call,
                              int64_t *took_ms, struct error *err);
+
+/* sim_links.c */
+
+/* The same for a link's calls, once logged in. With no instance, they are to `here`. */
+json_object *sim_links_serve(struct sim_cloud *cloud, struct sim_instance *instance,
+                             const struct agent_call *call, int64_t *took_ms, struct error *err);

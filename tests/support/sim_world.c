@@ -213,8 +213,10 @@ static struct future *sim_agent(struct world *base, const struct agent_address *
 {
     struct sim_world *world = (struct sim_world *)base;
     struct sim_cloud *cloud = world->sim->cloud;
-    const struct sim_instance *host = sim_agent_host(cloud, address->ssh->host);
-    g_autofree char *line = g_strjoin(" ", "agent", host ? host->name : "?", call->method, NULL);
+    const struct sim_instance *host =
+        address->ssh ? sim_agent_host(cloud, address->ssh->host) : NULL;
+    const char *name = !address->ssh ? "here" : host ? host->name : "?";
+    g_autofree char *line = g_strjoin(" ", "agent", name, call->method, NULL);
     g_autoptr(json_object) result = NULL;
     const struct sim_fault *fault;
     struct error err = { 0 };
@@ -224,7 +226,9 @@ static struct future *sim_agent(struct world *base, const struct agent_address *
         return future_failed(base->loop, &CRASHED);
     fault = fault_find(world->sim, line);
     if (!fault || fault->acts)
-        result = sim_agent_serve(cloud, &base->host_keys, address->ssh, call, &took_ms, &err);
+        result = address->ssh
+                     ? sim_agent_serve(cloud, &base->host_keys, address->ssh, call, &took_ms, &err)
+                     : sim_links_serve(cloud, NULL, call, &took_ms, &err);
     if (fault && !fault->error)
         return deliver_error(world, ERR_TRANSIENT, "the call timed out", call->timeout_ms);
     if (fault)
@@ -233,6 +237,34 @@ static struct future *sim_agent(struct world *base, const struct agent_address *
         return deliver_error(world, err.kind, err.text, 0);
     return deliver((struct delivery){ world, NULL, g_steal_pointer(&result), json_release },
                    took_ms);
+}
+
+static void shell_result_release(void *pointer)
+{
+    g_autofree struct shell_result *result = pointer;
+
+    g_string_free(result->out, true);
+}
+
+/* The shell knows only `echo "TEXT"`, and only $SSH_CLIENT in it. Its login prints a banner. */
+static struct future *sim_shell(struct world *base, const struct ssh_target *target,
+                                const char *command, GBytes *input, int64_t timeout_ms)
+{
+    struct sim_world *world = (struct sim_world *)base;
+    g_auto(GStrv) words = NULL;
+    g_autofree char *client = g_strconcat(world->sim->cloud->address_here, " 50000 22", NULL);
+    struct shell_result result = { 0 };
+
+    if (!effect_begin(world, "shell"))
+        return future_failed(base->loop, &CRASHED);
+    if (!g_shell_parse_argv(command, NULL, &words, NULL) || !str_equal(words[0], "echo"))
+        g_error("the simulated shell cannot run %s", command);
+    result.out = g_string_new(NULL);
+    g_string_printf(result.out, "Welcome\n%s\n", words[1]);
+    g_string_replace(result.out, "$SSH_CLIENT", client, 0);
+    return deliver(
+        (struct delivery){ world, NULL, g_memdup2(&result, sizeof result), shell_result_release },
+        0);
 }
 
 static const char *sim_agent_digest(struct world *base, const char *machine)
@@ -343,9 +375,11 @@ static bool journal_commit(struct journal *journal, const char *project, const G
 
 struct sim_world *sim_world_new(struct sim *sim, struct sim_run *run, struct journal *journal)
 {
-    static const struct world_ops world_ops = {
-        .http = sim_http, .agent = sim_agent, .agent_digest = sim_agent_digest, .close = sim_close
-    };
+    static const struct world_ops world_ops = { .http = sim_http,
+                                                .shell = sim_shell,
+                                                .agent = sim_agent,
+                                                .agent_digest = sim_agent_digest,
+                                                .close = sim_close };
     static const struct journal_ops journal_ops = { .lock = journal_lock,
                                                     .unlock = journal_unlock,
                                                     .load = journal_load,

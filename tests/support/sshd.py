@@ -67,12 +67,14 @@ class Sshd:
     """Listens on one port of 127.0.0.1 to 127.0.0.N, hosts that share one home and one key.
 
     `config` holds lines of sshd_config, which outrank the rig's own. Agents outlive stop(), as
-    they outlive a real sshd, and close() ends those that are left.
+    they outlive a real sshd, and close() ends those that are left. With `enter`, a command that
+    runs another in a network namespace, it is one host there, at `address`.
     """
 
-    def __init__(self, hosts=1, config="", directory=None):
+    def __init__(self, hosts=1, config="", directory=None, enter=(), address=None):
         self.directory = pathlib.Path(tempfile.mkdtemp(prefix="sshd-", dir=directory))
-        self.addresses = [f"127.0.0.{n + 1}" for n in range(hosts)]
+        self.enter = enter
+        self.addresses = [address] if address else [f"127.0.0.{n + 1}" for n in range(hosts)]
         self.user = pwd.getpwuid(os.getuid()).pw_name
         self.home = self.directory / "home"
         self.bin = self.directory / "bin"
@@ -131,8 +133,8 @@ class Sshd:
         self.log.touch()
         logged = len(self.log.read_text())
         with self.log.open("a") as log:
-            process = subprocess.Popen([*sshd_command(), "-D", "-e", "-f", config], stdout=log,
-                                       stderr=log, stdin=subprocess.DEVNULL)
+            process = subprocess.Popen([*self.enter, *sshd_command(), "-D", "-e", "-f", config],
+                                       stdout=log, stderr=log, stdin=subprocess.DEVNULL)
         self.processes.append(process)
         deadline = time.monotonic() + 30
         while self.log.read_text()[logged:].count("Server listening on") < len(addresses):

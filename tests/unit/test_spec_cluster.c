@@ -39,7 +39,6 @@ static void test_rules_between_fields(void)
         { "env: {A: b}\nsecrets: A", "A is in both env and secrets" },
         { "fallbacks: {nodes: 2}", "fallbacks: unknown key \"nodes\"" },
         { "fallbacks: [aws]", "expected a map of fields" },
-        { "workdir: .", "\"workdir\" is not supported by this version" },
         { "run: a", "not supported by this version" },
         { "volumes: [a]", "not supported by this version" },
         { "fallbacks: {volumes: [a]}", "not supported by this version" },

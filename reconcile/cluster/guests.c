@@ -1,0 +1,169 @@
+#include "reconcile/cluster/guests.h"
+
+#include "reconcile/cluster/fleet.h"
+
+#define FIREWALL_POLL_MS 50
+
+const char *node_key(const struct node *node)
+{
+    return node->record.key;
+}
+
+bool fleet_knows_node(const struct fleet *fleet, const char *key)
+{
+    return ledger_find(fleet->ledger, &node_type, key) != NULL;
+}
+
+static bool node_is_there(const struct node *node)
+{
+    return node->record.stored && !node->record.removed && !node->doomed &&
+           node->role != ROLE_LOST && node->role != ROLE_FOREIGN;
+}
+
+struct node *fleet_find_node(const struct fleet *fleet, const char *key)
+{
+    struct node *node = ledger_find(fleet->ledger, &node_type, key);
+
+    return node && node_is_there(node) ? node : NULL;
+}
+
+static int rank_compare(const void *left, const void *right)
+{
+    return (int)(node_rank(*(struct node *const *)left) - node_rank(*(struct node *const *)right));
+}
+
+GPtrArray *fleet_hosts(const struct fleet *fleet, const char *name, int64_t rank)
+{
+    const struct cluster *cluster = ledger_find(fleet->ledger, &cluster_type, name);
+    GPtrArray *hosts = g_ptr_array_new();
+
+    EACH(struct node, node, cluster ? cluster->nodes : NULL)
+        if (node_is_there(node) && node->was_ready && node->role != ROLE_SURPLUS &&
+            node_rank(node) < cluster->size && !(node->successor && node->successor->was_ready) &&
+            (rank < 0 || node_rank(node) == rank))
+            g_ptr_array_add(hosts, node);
+    g_ptr_array_sort(hosts, rank_compare);
+    return hosts;
+}
+
+int64_t cluster_declared_size(const struct registry *registry, const struct spec *spec,
+                              const struct cluster_spec *cluster)
+{
+    g_autoptr(json_object) settings = NULL;
+    const struct cloud_ops *ops =
+        registry_provider(registry, spec, cluster->first.provider, &settings);
+    g_autoptr(GPtrArray) hosts = g_ptr_array_new_with_free_func(g_free);
+    struct error ignored = { 0 };
+    AUTO(provider) provider = NULL;
+
+    if (spec_given(cluster, "nodes"))
+        return cluster->nodes;
+    if (!ops || !ops->hosts)
+        return ops != NULL;
+    provider = provider_new(ops, cluster->first.provider, settings, NULL, &ignored);
+    if (provider)
+        ops->hosts(provider, hosts);
+    return hosts->len;
+}
+
+const struct action *node_removal(const struct node *node)
+{
+    const struct plan *plan = node->cluster->fleet->engine->plan;
+
+    EACH(const struct action, action, plan ? plan->actions : NULL)
+        if (action->kind == &cluster_kind && str_equal(action->subject, node->record.key))
+            return action;
+    return NULL;
+}
+
+bool node_is_going(const struct node *node)
+{
+    const struct action *removal = node_removal(node);
+
+    return removal && !removal->hold;
+}
+
+void fleet_on_parting(struct fleet *fleet, parting_fn hook, void *guest)
+{
+    g_array_append_vals(fleet->partings, &(struct parting){ hook, guest }, 1);
+}
+
+bool node_part(struct node *node, struct task *teardown)
+{
+    const GArray *partings = node->cluster->fleet->partings;
+
+    if (teardown->children || !node_is_there(node))
+        return false;
+    for (guint i = 0; i < partings->len; i++) {
+        const struct parting *parting = &g_array_index(partings, struct parting, i);
+
+        parting->hook(parting->guest, teardown, node);
+    }
+    return teardown->children != NULL;
+}
+
+static char *firewall_name(const struct cluster *cluster, const struct place *place)
+{
+    return g_strjoin("/", cluster->record.key, place->type, place->region, NULL);
+}
+
+char *node_firewall(const struct node *node)
+{
+    return node->place->provider->ops->features & CLOUD_HAS_FIREWALL
+               ? firewall_name(node->cluster, node->place)
+               : NULL;
+}
+
+void fleet_set_openings(struct fleet *fleet, const char *address, json_object *openings)
+{
+    json_set(fleet->openings, address, json_object_get(openings));
+}
+
+void rules_add_openings(GHashTable *rules, const struct cluster *cluster, const struct place *place)
+{
+    g_autofree char *name = firewall_name(cluster, place);
+
+    json_object_object_foreach(cluster->fleet->openings, address, openings) {
+        json_object_object_foreach(json_get_object(openings, name), rule, unused)
+            if (address && unused)
+                g_hash_table_add(rules, g_strdup(rule));
+    }
+}
+
+static void firewall_unlock(struct future *call, void *cluster)
+{
+    ((struct cluster *)cluster)->opening = false;
+}
+
+/* Each call takes away the rules that it does not know, so two must not overlap. */
+static struct step firewall_open(struct task *task, void *subject)
+{
+    struct node *node = subject;
+    struct future *call;
+
+    if (node->cluster->opening)
+        return step_wait("another change to its firewall", FIREWALL_POLL_MS);
+    node->cluster->opening = true;
+    call = node_prepare(node, true);
+    future_then(call, firewall_unlock, node->cluster);
+    engine_track(node->cluster->fleet->engine, call);
+    return step_call(call, upkeep_settle, "its firewall to be set");
+}
+
+void fleet_spawn_firewalls(struct fleet *fleet, struct task *parent, json_object *firewalls)
+{
+    g_autoptr(GHashTable) done = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+
+    EACH(struct node, node, ledger_list(fleet->ledger, &node_type)) {
+        g_autofree char *name = node_is_there(node) ? node_firewall(node) : NULL;
+        struct task task;
+
+        /* A firewall whose nodes are all going goes with them. */
+        if (!name || !json_get(firewalls, name) || g_hash_table_contains(done, name) ||
+            node_is_going(node))
+            continue;
+        g_hash_table_add(done, g_steal_pointer(&name));
+        task = upkeep_task(node->cluster->record.address, firewall_open, node);
+        task_spawn(parent, &task);
+    }
+}

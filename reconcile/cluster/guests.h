@@ -1,0 +1,42 @@
+/*
+ * guests.h - what the cluster kind does for the kinds that stand on its nodes.
+ *
+ * A guest stores a node by its key, which no other instance will ever have. It tells the fleet of
+ * its openings and its hook when it is loaded.
+ */
+#pragma once
+
+#include "reconcile/cluster/cluster.h"
+
+const char *node_key(const struct node *node);
+/* Whether the journal still has the node, however it is doing. */
+bool fleet_knows_node(const struct fleet *fleet, const char *key);
+/* NULL if the node is gone, is being deleted, or is no longer ours. */
+struct node *fleet_find_node(const struct fleet *fleet, const char *key);
+/*
+ * After the fleet's diff or observation: the nodes of a cluster, by rank, that have been ready and
+ * are to stay. A negative rank is every one. The caller unrefs the array.
+ */
+GPtrArray *fleet_hosts(const struct fleet *fleet, const char *cluster, int64_t rank);
+/* How many nodes the spec gives a cluster, which needs no fleet. 0 if that cannot be told. */
+int64_t cluster_declared_size(const struct registry *registry, const struct spec *spec,
+                              const struct cluster_spec *cluster);
+
+/* The action of the current plan that would delete the node, held or not, or NULL. */
+const struct action *node_removal(const struct node *node);
+/* Whether there is one, and it is not held. */
+bool node_is_going(const struct node *node);
+
+/* Before a node is deleted. The teardown waits for the children spawned, however they end. */
+typedef void (*parting_fn)(void *guest, struct task *teardown, struct node *node);
+void fleet_on_parting(struct fleet *fleet, parting_fn hook, void *guest);
+
+/* Names the firewall that a node is behind; NULL if it has none. The caller frees it. */
+char *node_firewall(const struct node *node);
+/*
+ * Says what one resource needs let in: an object by firewall, of objects whose keys are
+ * rule_text(). It may be NULL. From then on that is part of what the firewalls should be.
+ */
+void fleet_set_openings(struct fleet *fleet, const char *address, json_object *openings);
+/* From a step: spawns a child that sets each firewall that is a key of the object. */
+void fleet_spawn_firewalls(struct fleet *fleet, struct task *parent, json_object *firewalls);

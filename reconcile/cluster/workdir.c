@@ -1,0 +1,183 @@
+/*
+ * workdir.c - send a cluster's `workdir` to its nodes, before `setup` and when it has changed.
+ *
+ * 1. A node is recorded with the fingerprint taken before its copy, so an edit made meanwhile is
+ *    found by the next run.
+ * 2. A node is sent it at most once in a run, so a folder that never rests cannot keep an apply
+ * from converging.
+ * 3. Nodes that ask together share one copy, in which they relay it to each other.
+ */
+#include "reconcile/cluster/workdir.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "reconcile/cluster/fingerprint.h"
+#include "reconcile/cluster/fleet.h"
+#include "reconcile/link/endpoint.h"
+#include "spec/link.h"
+
+#define GATHER_POLL_MS 10
+#define GATHER_MOST_MS SECONDS(3)
+#define TRIES_MAX 4
+
+struct workdir_batch {
+    struct cluster *cluster;
+    GPtrArray *nodes;
+    GPtrArray *futures; /* one for each node */
+    int64_t began_ms;
+};
+
+/* The part of `inner` that follows `outer`, once links are resolved. NULL if it is not within. */
+static char *path_beneath(const char *inner, const char *outer)
+{
+    g_autofree char *real_inner = realpath(inner, NULL);
+    g_autofree char *real_outer = realpath(outer, NULL);
+
+    if (!real_inner || !real_outer || !path_within(real_inner, real_outer))
+        return NULL;
+    return g_strdup(real_inner + (str_equal(real_outer, "/") ? 0 : strlen(real_outer)));
+}
+
+char *state_pattern(const struct engine *engine, const char *path)
+{
+    g_autofree char *rest = path_beneath(engine->options.world->home, path);
+    GString *pattern;
+
+    if (!rest)
+        return NULL;
+    pattern = g_string_new(*rest ? "" : "/*");
+    for (const char *c = rest; *c; c++) {
+        if (strchr("\\*?[ ", *c))
+            g_string_append_c(pattern, '\\');
+        g_string_append_c(pattern, *c == '\n' ? '?' : *c);
+    }
+    return g_string_free(pattern, false);
+}
+
+void workdir_check(struct spec *spec, const struct cluster_spec *cluster)
+{
+    g_autofree char *home = path_beneath(g_get_home_dir(), cluster->workdir);
+
+    if (!g_file_test(cluster->workdir, G_FILE_TEST_IS_DIR))
+        spec_problem(spec, cluster, "workdir", "the workdir %s %s", cluster->workdir,
+                     g_file_test(cluster->workdir, G_FILE_TEST_EXISTS) ? "is not a folder"
+                                                                       : "does not exist");
+    else if (home)
+        spec_problem(spec, cluster, "workdir",
+                     "the workdir %s holds your whole home directory, with its keys and "
+                     "credentials; name the project's own folder",
+                     cluster->workdir);
+}
+
+void cluster_read_workdir(struct cluster *cluster)
+{
+    const struct engine *engine = cluster->fleet->engine;
+    const char *path = cluster->want ? cluster->want->workdir : NULL;
+    g_autofree char *state = path ? state_pattern(engine, path) : NULL;
+
+    if (path && engine_targets(engine, cluster->record.address, true))
+        cluster->workdir = tree_fingerprint(path, state);
+}
+
+bool node_lacks_workdir(const struct node *node)
+{
+    const struct cluster *cluster = node->cluster;
+
+    return cluster->workdir && !str_equal(node->workdir, cluster->workdir) &&
+           node->workdir_run != cluster->fleet->engine->began_ms;
+}
+
+static bool node_was_sent(struct node *node, const struct future *copy, struct error *err)
+{
+    AUTO(endpoint) endpoint = endpoint_of_node(node);
+    const json_object *outcome = future_value(copy);
+
+    if (future_error(copy)) {
+        *err = *future_error(copy);
+        return false;
+    }
+    EACH_JSON(destination, json_get(outcome, "destinations"))
+        if (str_equal(json_get_string(destination, "name"), endpoint_name(endpoint)) &&
+            !json_get(outcome, "missing"))
+            return !json_get(destination, "error") ||
+                   error_from_json(err, json_get(destination, "error"));
+    return sync_result_check(outcome, err);
+}
+
+static void batch_finish(struct future *copy, void *arg)
+{
+    g_autofree struct workdir_batch *batch = arg;
+
+    for (guint i = 0; i < batch->nodes->len; i++) {
+        struct node *node = batch->nodes->pdata[i];
+        struct error err = { 0 };
+
+        if (node_was_sent(node, copy, &err)) {
+            str_set(&node->workdir, batch->cluster->workdir);
+            node->workdir_run = batch->cluster->fleet->engine->began_ms;
+            node_touch(node);
+            future_resolve(batch->futures->pdata[i], NULL, NULL);
+            continue;
+        }
+        if (++node->workdir_tries >= TRIES_MAX && error_may_pass(&err))
+            err.kind = ERR_FAILED;
+        error_prefix(&err, "its workdir could not be sent");
+        future_reject(batch->futures->pdata[i], &err);
+    }
+    g_ptr_array_unref(batch->nodes);
+    g_ptr_array_unref(batch->futures);
+}
+
+static void batch_send(struct workdir_batch *batch)
+{
+    struct cluster *cluster = batch->cluster;
+    const struct engine *engine = cluster->fleet->engine;
+    AUTO(endpoint) here = endpoint_here(engine);
+    g_autoptr(GPtrArray) nodes = endpoints_of_nodes(batch->nodes);
+    g_autoptr(GPtrArray) excludes = g_ptr_array_new_with_free_func(g_free);
+    char *state = state_pattern(engine, cluster->want->workdir);
+    struct mesh_sync sync = { cluster->want->workdir, ".", excludes, .gitignore = true };
+    AUTO(future) copy = NULL;
+
+    if (state)
+        g_ptr_array_add(excludes, state);
+    cluster->workdir_batch = NULL;
+    copy = endpoint_copy(here, nodes, &sync, NULL, NULL);
+    future_then(copy, batch_finish, batch);
+}
+
+/* Waits a little for the nodes that are still being told their settings. */
+static void batch_gather(void *arg)
+{
+    struct workdir_batch *batch = arg;
+    struct loop *loop = batch->cluster->fleet->engine->loop;
+    bool expecting = false;
+
+    EACH(const struct node, node, batch->cluster->nodes)
+        expecting |=
+            node_state(node) == NODE_CONFIGURING && !node->configured && node_lacks_workdir(node);
+    if (expecting && !loop_closing(loop) && loop_now_ms(loop) < batch->began_ms + GATHER_MOST_MS)
+        loop_after(loop, GATHER_POLL_MS, batch_gather, batch);
+    else
+        batch_send(batch);
+}
+
+struct future *node_send_workdir(struct node *node)
+{
+    struct cluster *cluster = node->cluster;
+    struct engine *engine = cluster->fleet->engine;
+    struct future *future = future_new(engine->loop);
+
+    if (!cluster->workdir_batch) {
+        struct workdir_batch batch = { cluster, g_ptr_array_new(), g_ptr_array_new(),
+                                       loop_now_ms(engine->loop) };
+
+        cluster->workdir_batch = g_memdup2(&batch, sizeof batch);
+        loop_after(engine->loop, GATHER_POLL_MS, batch_gather, cluster->workdir_batch);
+    }
+    g_ptr_array_add(cluster->workdir_batch->nodes, node);
+    g_ptr_array_add(cluster->workdir_batch->futures, future_ref(future));
+    engine_track(engine, future);
+    return future;
+}

@@ -1,0 +1,70 @@
+/*
+ * backup.c - a source that was replaced must not wipe the copy of the one before it.
+ *
+ * 1. Whose copy a dest is gets committed before the sync is set, since with `every` the agents
+ * write it unseen.
+ * 2. Another source takes it over only by a restore or by approval. Until then it may only add.
+ * 3. This is kept by the dest, so it holds when a link is renamed, or destroyed and made again.
+ */
+#include "reconcile/link/links.h"
+
+static char *backup_key(const char *holder, const struct sync_spec *sync)
+{
+    return g_strjoin(":", holder, sync->dest, NULL);
+}
+
+/* The end whose copy the holder has, if that is not the link's source. */
+static const char *backup_stranger(const struct link *link, const char *holder,
+                                   const struct sync_spec *sync)
+{
+    g_autofree char *key = backup_key(holder, sync);
+    const struct backup *backup = ledger_find(link->links->ledger, &backup_type, key);
+    const char *source = end_at(link->from, 0);
+
+    return backup && !str_equal(backup->source, source) && !str_equal(holder, source)
+               ? backup->source
+               : NULL;
+}
+
+enum guard sync_guard(const struct link *link, const struct sync_spec *sync)
+{
+    for (size_t i = 0; i < json_length(link->to); i++) {
+        const char *stranger = backup_stranger(link, end_at(link->to, i), sync);
+        const struct node *old = end_node(link->links, stranger);
+        const struct node *new = end_node(link->links, end_at(link->from, 0));
+        bool succeeds = old ? new &&str_equal(node_address(old), node_address(new))
+                            : !str_equal(stranger, LINK_HERE);
+
+        /* A link that was only pointed at another node must not overwrite that node's files. */
+        if (stranger)
+            return sync->restore && succeeds ? GUARD_RESTORE : GUARD_ADD_ONLY;
+    }
+    return GUARD_NONE;
+}
+
+void sync_claim(struct link *link, const struct sync_spec *sync, bool all)
+{
+    const char *source = end_at(link->from, 0);
+
+    for (size_t i = 0; i < json_length(link->to); i++) {
+        const char *holder = end_at(link->to, i);
+        g_autofree char *key = backup_key(holder, sync);
+        bool absent = str_equal(holder, LINK_HERE) && !g_file_test(sync->dest, G_FILE_TEST_EXISTS);
+        struct backup *backup;
+
+        if (str_equal(holder, source) || (!all && !absent && backup_stranger(link, holder, sync)))
+            continue;
+        backup = ledger_get(link->links->ledger, &backup_type, key, NULL);
+        str_set(&backup->holder, holder);
+        str_set(&backup->source, source);
+        ledger_touch(link->links->ledger, &backup->record);
+    }
+}
+
+void backups_prune(struct links *links)
+{
+    EACH(struct backup, backup, ledger_list(links->ledger, &backup_type))
+        if (!str_equal(backup->holder, LINK_HERE) &&
+            !fleet_knows_node(links->fleet, backup->holder))
+            ledger_remove(links->ledger, &backup->record);
+}
