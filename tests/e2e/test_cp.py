@@ -8,10 +8,12 @@ import random
 import re
 import resource
 import signal
+import time
 
 from tests.support.lifecycle import UserTest
 from tests.support.program import need, wait_until
 from tests.support.sshd import SSHD, Sshd
+from tests.support.workers import agent_processes, workers_in
 
 MIB = 1 << 20
 ODD_NAME = os.fsdecode(b"$(touch x) 'a\"\n*\xff")
@@ -26,17 +28,6 @@ def write_tree(top, files):
 
 def read_tree(top):
     return {str(path.relative_to(top)): path.read_bytes() for path in top.rglob("*") if path.is_file()}
-
-
-def workers_in(*directories):
-    """The links' workers whose work directory is under one of these, by that directory."""
-    found = {}
-    for process in pathlib.Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-            if words[1:2] == ["link"] and words[2].startswith(tuple(map(str, directories))):
-                found[int(process.name)] = pathlib.Path(words[2])
-    return found
 
 
 class CopyTest(UserTest):
@@ -146,28 +137,33 @@ class Local(CopyTest):
     def test_a_stopped_agent_is_started(self):
         self.start_nodes(1)
         write_tree(self.here, {"a": b"1"})
-        supervisor = f"supervise\0{self.work[0].parent}\0".encode()
-        pids = []
-        for process in pathlib.Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if (process / "cmdline").read_bytes().endswith(supervisor):
-                    pids.append(int(process.name))
-        os.kill(min(pids), signal.SIGTERM)
-        self.user.run("cp", "a", "train:", status=None)
+        for pid in agent_processes("supervise", self.here):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not agent_processes("supervise", self.here), "the agent to end")
         self.user.run("cp", "a", "train:")
         self.assertEqual(read_tree(self.work[0]), {"a": b"1"})
 
     def start_stalled_copy(self, **options):
-        """Starts a copy to a new directory, and freezes the node's worker once files are landing."""
+        """Starts a copy to a new directory, and lets the node's worker creep a quarter of the way."""
         self.start_nodes(1)
-        files = {f"{n}": random.randbytes(MIB) * 16 for n in range(8)}
+        files = {"big": random.randbytes(MIB) * 128}
         write_tree(self.here / "data", files)
         copy = self.enterContext(self.user.start("cp", "--transport", "tcp", "data", "train:new", **options))
         self.addCleanup(copy.kill)
         worker, = wait_until(lambda: workers_in(self.work[0]), "the worker", pause=0)
         self.addCleanup(lambda: worker in workers_in(self.work[0]) and os.kill(worker, signal.SIGCONT))
-        wait_until(lambda: (self.work[0] / "new/0").exists(), "a first file", pause=0)
-        os.kill(worker, signal.SIGSTOP)
+
+        def creep():
+            os.kill(worker, signal.SIGCONT)
+            time.sleep(0.001)
+            os.kill(worker, signal.SIGSTOP)
+            for path in self.work[0].glob("new/*"):
+                with contextlib.suppress(OSError), path.open("rb") as part:
+                    if any(os.pread(part.fileno(), 64, 32 * MIB)):
+                        return True
+
+        wait_until(creep, "a part of the file", pause=0.001)
         return files, copy, worker
 
     def test_a_killed_copy_leaves_nothing_running_and_resumes(self):
