@@ -400,6 +400,63 @@ static void test_another_user_is_refused_whatever_the_modes(void)
     rig_close();
 }
 
+/* Returns how much it could write before the way was full. */
+static int64_t stream_fill(int fd)
+{
+    static const char chunk[65536];
+    int64_t total = 0;
+
+    for (int stalls = 0; stalls < 200 && total < MIB(64); stalls++) {
+        ssize_t count = write(fd, chunk, sizeof chunk);
+
+        total += MAX(count, 0);
+        stalls = count > 0 ? 0 : stalls;
+        turn_once();
+    }
+    return total;
+}
+
+/* Returns how much came before the end. */
+static int64_t stream_drain(int fd)
+{
+    int64_t total = 0, deadline_ms = loop_now_ms(rig.loop) + BOUND_MS;
+    char chunk[65536];
+
+    for (ssize_t count; (count = read(fd, chunk, sizeof chunk)) != 0; turn_once()) {
+        CU_ASSERT_FATAL(loop_now_ms(rig.loop) < deadline_ms);
+        total += MAX(count, 0);
+    }
+    return total;
+}
+
+static void test_a_socket_is_carried_both_ways_and_holds_up_no_other_call(void)
+{
+    int near[2], far[2];
+    struct future *call;
+    int64_t out, back;
+
+    rig_open();
+    ASSERT_INT(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, near), 0);
+    ASSERT_INT(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, far), 0);
+    call = CALL("hold", .socket = near[1]);
+    close(near[1]);
+    turn_until(&rig.calls, 1);
+    rpc_request_splice(rig.held, far[1], true);
+    out = stream_fill(near[0]);
+    back = stream_fill(far[0]);
+    CU_ASSERT(out >= MIB(4) && out < MIB(16) && back >= MIB(4) && back < MIB(16));
+    assert_result(CALL("echo"), "{}");
+    shutdown(near[0], SHUT_WR);
+    shutdown(far[0], SHUT_WR);
+    ASSERT_INT(stream_drain(far[0]), out);
+    CU_ASSERT(!future_settled(call));
+    ASSERT_INT(stream_drain(near[0]), back);
+    assert_result(call, "{}");
+    close(near[0]);
+    close(far[0]);
+    rig_close();
+}
+
 const struct test tests[] = {
     { TEST(test_calls_overtake_each_other_and_errors_keep_their_kind) },
     { TEST(test_a_call_that_runs_out_of_time_is_cancelled_alone) },
@@ -412,6 +469,7 @@ const struct test tests[] = {
     { TEST(test_a_caller_that_breaks_the_rules_is_told_and_dropped) },
     { TEST(test_output_waits_for_its_reader) },
     { TEST(test_input_waits_for_its_reader_and_holds_up_no_other_call) },
+    { TEST(test_a_socket_is_carried_both_ways_and_holds_up_no_other_call) },
     { TEST(test_input_may_be_a_pipe_a_terminal_or_nothing) },
     { TEST(test_a_long_directory_is_reached_and_a_dead_one_is_gone) },
     { TEST(test_another_user_is_refused_whatever_the_modes) },
