@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <event2/event.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -16,6 +18,8 @@ static void wire_readable(evutil_socket_t fd, short what, void *arg)
     if (count > 0) {
         evbuffer_add(wire->in, block, count);
         wire->heard = true;
+        /* sshd holds a short reply back until the last is acknowledged, which can wait 40 ms. */
+        setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, &(int){ 1 }, sizeof(int));
     } else if (count == 0 || errno != EAGAIN) {
         wire->ended = true;
     }
