@@ -208,8 +208,8 @@ static void test_a_peer_whose_key_is_revoked_is_cut_off(void)
 static struct future *tunnel_open(const char *params, int socket)
 {
     g_autoptr(json_object) parsed = json_tokener_parse(params);
-    struct future *tunnel =
-        rpc_client_call(rig.client, &(struct agent_call){ "link_tunnel", parsed, .socket = socket });
+    struct future *tunnel = rpc_client_call(
+        rig.client, &(struct agent_call){ "link_tunnel", parsed, .socket = socket });
 
     close(socket);
     return tunnel;
