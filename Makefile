@@ -104,6 +104,12 @@ $(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/lib
 	@mkdir -p $(@D)
 	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
 
+$(BUILD)/examples/pipe: examples/transfer/pipe.c | library
+	@mkdir -p $(@D)
+	@$(LINK) $$(pkg-config --cflags --libs $(abspath $(BUILD))/gpuprov-transfer.pc)
+
+test-integration: $(RDMA_DRIVER) $(RDMA_DRIVER)_static $(BUILD)/examples/pipe
+
 run: all ## Bring up the quickstart on this machine
 	@scripts/quickstart $(BUILD)/gpuprov
 
@@ -111,7 +117,7 @@ test: all $(UNIT_TESTS) ## Unit and end-to-end tests; T=word picks some
 	@scripts/install-packages test
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' unit e2e
 
-test-integration: all $(RDMA_DRIVER) $(RDMA_DRIVER)_static ## Tests against moto and software RDMA; needs root
+test-integration: all ## Tests against moto and software RDMA; needs root
 	@scripts/install-packages test integration
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
 

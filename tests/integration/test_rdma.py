@@ -27,6 +27,7 @@ def setUpModule():
     global rig
     rig = Rig({"opt/static": BUILD / "tests/integration/rdma_driver_static",
                "opt/dynamic": BUILD / "tests/integration/rdma_driver",
+               "opt/pipe": BUILD / "examples/pipe",
                "cuda/libcuda.so.1": BUILD / "tests/cuda/libcuda.so.1"})
     unittest.addModuleCleanup(rig.close)
 
@@ -260,6 +261,20 @@ class Moving(Link):
         self.assertGreater(close, 4 * distant)
         self.cut(0)
         self.assertEqual(self.bytes_by_transport(0, "write"), {"rdma": 4 * MIB})
+
+    def test_the_example_on_the_shared_library_with_rdma_alone(self):
+        near, far = rig.guests
+        for me, other in (near, far), (far, near):
+            settings = json.dumps({
+                "name": f"end{me.number}", "listen": address(me.number, TCP_CABLE), "port": 7401,
+                "transports": "rdma", "peers": [{"name": f"end{other.number}", "key": "a1" * 32,
+                                                 "address": address(other.number, TCP_CABLE),
+                                                 "port": 7401}]})
+            me.run(f"umask 077; echo '{settings}' >/tmp/kv.json")
+        far.start("GPUPROV_LINKS=/tmp pipe kv end1 receive | md5sum; echo DONE")
+        sent = near.run("seq 800000 >/tmp/text; GPUPROV_LINKS=/tmp pipe kv end2 send </tmp/text;"
+                        "md5sum </tmp/text")
+        self.assertEqual(far.program.until("DONE")[0].strip(), sent)
 
     def test_an_idle_link_wakes_no_thread(self):
         self.connect()

@@ -68,7 +68,10 @@ class Image:
             self.add(module, f"modules/{order:02}.ko")
 
     def pack(self, path):
-        names = "\n".join(str(each.relative_to(self.root)) for each in sorted(self.root.rglob("*")))
+        files = sorted(self.root.rglob("*"))
+        for each in files:
+            each.chmod(0o755)  # for the guests' ordinary user, whatever the umask is here
+        names = "\n".join(str(each.relative_to(self.root)) for each in files)
         output_of("cpio", "--quiet", "-o", "-H", "newc", "-O", path, input=names, text=True,
                   cwd=self.root)
 
