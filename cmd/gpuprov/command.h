@@ -53,5 +53,5 @@ struct command {
 int command_run(const struct command *command, const struct registry *registry, char **argv);
 
 extern const struct command apply_command, cp_command, destroy_command, events_command,
-    exec_command, gc_command, init_command, logs_command, plan_command, schema_command, ssh_command,
-    ssh_config_command, status_command, validate_command;
+    exec_command, gc_command, init_command, link_command, logs_command, plan_command,
+    schema_command, ssh_command, ssh_config_command, status_command, validate_command;

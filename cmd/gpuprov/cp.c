@@ -219,8 +219,7 @@ static int cp_copy(struct session *session, const struct operand *source,
         outcome_print_json(session->project, future_value(copy));
     else if (served)
         summary_print(future_value(copy), served, loop_now_ms(bar.loop) - bar.began_ms);
-    if (!engine_keep_pins(session->engine, &err))
-        log_warning("a new host key could not be pinned: %s", err.text);
+    remote_keep_pins(session);
     return status;
 }
 

@@ -139,6 +139,14 @@ static void leg_start(struct leg *leg, struct loop *loop)
         leg_send(leg);
 }
 
+void remote_keep_pins(struct session *session)
+{
+    struct error err = { 0 };
+
+    if (!engine_keep_pins(session->engine, &err))
+        log_warning("a new host key could not be pinned: %s", err.text);
+}
+
 int remote_call(struct session *session, const GPtrArray *nodes, const struct agent_call *call)
 {
     g_autofree struct leg *legs = g_new0(struct leg, nodes->len);
@@ -162,8 +170,7 @@ int remote_call(struct session *session, const GPtrArray *nodes, const struct ag
         g_string_free(leg->partial[1], true);
         g_free(leg->prefix);
     }
-    if (!engine_keep_pins(session->engine, &err))
-        log_warning("a new host key could not be pinned: %s", err.text);
+    remote_keep_pins(session);
     return status;
 }
 

@@ -15,6 +15,8 @@ struct session *remote_session(const struct registry *registry, const struct arg
 /* The same, and the nodes at the first word of the arguments; every node if none. */
 struct session *remote_open(const struct registry *registry, const struct arguments *arguments,
                             GPtrArray **nodes);
+/* Stores the host keys that were seen for the first time. */
+void remote_keep_pins(struct session *session);
 
 /* Makes the same call on every node at once, with its output on ours. Returns the exit status. */
 int remote_call(struct session *session, const GPtrArray *nodes, const struct agent_call *call);

@@ -45,13 +45,13 @@ def assert_same(source, copy):
 @contextlib.contextmanager
 def applied(spec):
     user = User()
-    try:
+    with contextlib.closing(user):
         user.write(json.dumps({"project": "bench", **spec}))
-        user.run("apply")
-        yield user
-    finally:
-        user.run("destroy", "--yes", status=None)
-        user.close()
+        try:
+            user.run("apply")
+            yield user
+        finally:
+            user.run("destroy", "--yes", status=None)
 
 
 def work_directories(user):

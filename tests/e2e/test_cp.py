@@ -1,4 +1,4 @@
-"""`gpuprov cp`, between this machine, local nodes and hosts of a real sshd."""
+"""`gpuprov cp` and `link bench`, between this machine, local nodes and hosts of a real sshd."""
 import contextlib
 import json
 import os
@@ -143,6 +143,25 @@ class Local(CopyTest):
         wait_until(lambda: not agent_processes("supervise", self.here), "the agent to end")
         self.user.run("cp", "a", "train:")
         self.assertEqual(read_tree(self.work[0]), {"a": b"1"})
+
+    def test_link_bench_measures_each_pair(self):
+        self.user.write("""\
+            project: demo
+            clusters:
+              train: {provider: local, nodes: 2}
+            links:
+              fast: {from: train/0, to: train/1, transports: [tcp]}
+            """)
+        self.user.run("apply")
+        pair, = self.user.json("link", "bench", "fast")["pairs"]
+        self.assertEqual([pair[key] for key in ("from", "to", "transport", "encrypted", "relayed")],
+                         ["train/0", "train/1", "tcp", True, False])
+        self.assertEqual([rate["block_bytes"] for rate in pair["rates"] if rate["bytes_per_second"] > 0],
+                         [4096, 65536, MIB, 16 * MIB])
+        self.assertRegex(self.user.run("link", "bench", "link/fast").stdout,
+                         r"16MiB\ntrain/0 +train/1 +tcp\+tls +[\d.]+us( +[\d.]+ ?[MG]bit\S*){4}\n")
+        self.assertIn("slow", self.user.run("link", "bench", "slow", status=1).stderr)
+        self.assertIn("`link bench NAME`", self.user.run("link", "fast", "bench", status=1).stderr)
 
     def start_stalled_copy(self, **options):
         """Starts a copy to a new directory, and lets the node's worker creep a quarter of the way."""
