@@ -16,21 +16,25 @@ static char *pair_admit(void *data, const struct sync_request *request, struct e
     return NULL;
 }
 
+static void pair_hear(struct pair *pair, char *line)
+{
+    HOLD(&pair->monitor);
+
+    g_queue_push_tail(&pair->heard, line);
+    monitor_wake(&pair->monitor);
+}
+
 static void pair_finished(void *data, const struct sync_request *request, const char *path,
                           const struct error *err)
 {
-    const struct pair *pair = data;
-
-    g_async_queue_push(pair->heard, g_strdup_printf("[%s] %s: %s", request->tag, path ? path : "",
-                                                    err ? err->text : "ok"));
+    pair_hear(data, g_strdup_printf("[%s] %s: %s", request->tag, path ? path : "",
+                                    err ? err->text : "ok"));
 }
 
 static void pair_message(void *data, struct gpt_peer *peer, const void *message, size_t size)
 {
-    const struct pair *pair = data;
-
-    g_async_queue_push(pair->heard, g_strdup_printf("%s: %zu: %s", gpt_peer_name(peer), size,
-                                                    (const char *)message));
+    pair_hear(data,
+              g_strdup_printf("%s: %zu: %s", gpt_peer_name(peer), size, (const char *)message));
 }
 
 struct pair *pair_new(const struct pair_options *given)
@@ -46,7 +50,7 @@ struct pair *pair_new(const struct pair_options *given)
     if (pair->was_root)
         CU_ASSERT_FATAL(chown(".", NOBODY, -1) == 0 && setresuid(NOBODY, NOBODY, 0) == 0);
     umask(022);
-    pair->heard = g_async_queue_new_full(g_free);
+    pair->monitor = (struct monitor)MONITOR_INIT;
     sender->engine = gpt_open(&settings);
     settings.name = "receiver";
     settings.listen = "127.0.0.1";
@@ -71,7 +75,7 @@ void pair_free(struct pair *pair)
     sync_service_free(pair->receiver.service);
     gpt_close(pair->sender.engine);
     gpt_close(pair->receiver.engine);
-    g_async_queue_unref(pair->heard);
+    g_queue_clear_full(&pair->heard, g_free);
     if (pair->was_root)
         CU_ASSERT_FATAL(setresuid(0, 0, 0) == 0);
     script("chmod -R u+rwx . && rm -rf src dst");
@@ -89,9 +93,13 @@ bool pair_push(struct pair *pair, struct sync_options options)
 const char *pair_heard(struct pair *pair)
 {
     static char *line;
+    int64_t deadline_us = g_get_monotonic_time() + WAIT_MS * G_TIME_SPAN_MILLISECOND;
+    HOLD(&pair->monitor);
 
     g_free(line);
-    line = g_async_queue_timeout_pop(pair->heard, WAIT_MS * G_TIME_SPAN_MILLISECOND);
+    while (!(line = g_queue_pop_head(&pair->heard)) &&
+           monitor_wait_until(&pair->monitor, &pair->monitor.changed, deadline_us))
+        continue;
     return line;
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "tests/support/unit.h"
+#include "transports/sync/monitor.h"
 #include "transports/sync/sync.h"
 
 struct pair_options {
@@ -25,7 +26,8 @@ struct pair {
     struct pair_end sender, receiver;
     struct sync_stats stats; /* of the last push */
     struct error err;
-    GAsyncQueue *heard; /* a line from each of the receiver's `finished` and `message` hooks */
+    struct monitor monitor;
+    GQueue heard; /* a line from each of the receiver's `finished` and `message` hooks */
     bool was_root;
 };
 

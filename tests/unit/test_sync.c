@@ -98,6 +98,21 @@ static void test_only_changed_chunks_are_sent(void)
     ASSERT_SAME_TREES("src", "dst");
 }
 
+/* Large files are summed on another thread, and more of them than it queues. */
+static void test_verdicts_stay_in_order_among_large_files(void)
+{
+    AUTO(pair) pair = pair_new(NULL);
+
+    script(
+        "mkdir src dst; for i in $(seq 10 79); do echo $i | tee src/$i src/$i-small >dst/$i; done;"
+        "echo no >dst/42; truncate -s 9M src/?? dst/??");
+    ASSERT_PUSHED(pair, .dry_run = true);
+    ASSERT_INT(pair->stats.files_changed, 71);
+    ASSERT_PUSHED(pair, 0);
+    ASSERT_INT(pair->stats.overwritten, 1);
+    ASSERT_TEXT(script("head -n 1 dst/42; cat dst/79-small"), "42\n79");
+}
+
 static void test_a_new_time_or_mode_costs_no_data(void)
 {
     AUTO(pair) pair = pair_new(NULL);
@@ -360,6 +375,7 @@ const struct test tests[] = {
     { TEST(test_more_files_than_the_listing_runs_ahead) },
     { TEST(test_paths_longer_than_the_kernel_takes) },
     { TEST(test_only_changed_chunks_are_sent) },
+    { TEST(test_verdicts_stay_in_order_among_large_files) },
     { TEST(test_a_new_time_or_mode_costs_no_data) },
     { TEST(test_a_change_that_keeps_size_and_time_is_found) },
     { TEST(test_holes_stay_holes) },

@@ -14,10 +14,19 @@ struct answers {
     struct sync_session *session;
     GByteArray *verdicts; /* that no job has taken */
     GThread *thread;
-    GAsyncQueue *queue; /* of jobs, and at the end this struct itself */
-    atomic_int jobs;    /* that have not been sent whole */
+    struct monitor monitor;
+    GQueue jobs; /* The first stays until it has been sent whole. */
     atomic_bool closing;
 };
+
+static void job_free(void *data)
+{
+    struct job *job = data;
+
+    g_byte_array_unref(job->verdicts);
+    basis_done(&job->basis);
+    g_free(job);
+}
 
 static void append_sums(GByteArray *out, const struct basis *basis, int64_t size, int64_t offset,
                         int64_t end)
@@ -53,32 +62,48 @@ static bool job_run(struct answers *answers, const struct job *job)
 static void *answers_run(void *data)
 {
     struct answers *answers = data;
+    HOLD(&answers->monitor);
 
-    for (struct job *job; (void *)(job = g_async_queue_pop(answers->queue)) != answers;) {
-        if (!answers->closing && !job_run(answers, job))
-            answers->closing = true;
-        g_byte_array_unref(job->verdicts);
-        basis_done(&job->basis);
-        g_free(job);
-        answers->jobs--;
+    while (!answers->closing) {
+        const struct job *job = g_queue_peek_head(&answers->jobs);
+
+        if (!job) {
+            monitor_wait(&answers->monitor);
+            continue;
+        }
+        monitor_leave(&answers->monitor);
+        bool sent = job_run(answers, job);
+
+        monitor_enter(&answers->monitor);
+        if (!sent)
+            break;
+        job_free(g_queue_pop_head(&answers->jobs));
     }
     return NULL;
 }
 
+static unsigned answers_count_jobs(struct answers *answers)
+{
+    HOLD(&answers->monitor);
+
+    return answers->jobs.length;
+}
+
 static bool answers_queue(struct answers *answers, struct basis *basis, int64_t size)
 {
-    for (; answers->jobs >= JOBS_MAX; g_usleep(G_TIME_SPAN_MILLISECOND))
+    for (; answers_count_jobs(answers) >= JOBS_MAX; g_usleep(G_TIME_SPAN_MILLISECOND))
         if (!session_check(answers->session))
             return false;
     struct job *job = g_new(struct job, 1);
+    HOLD(&answers->monitor);
 
     *job = (struct job){ answers->verdicts, *basis, size };
     *basis = BASIS_NONE;
     answers->verdicts = g_byte_array_new();
     if (!answers->thread)
         answers->thread = g_thread_new("sync-sum", answers_run, answers);
-    answers->jobs++;
-    g_async_queue_push(answers->queue, job);
+    g_queue_push_tail(&answers->jobs, job);
+    monitor_wake(&answers->monitor);
     return true;
 }
 
@@ -110,7 +135,8 @@ bool answer_compare(struct answers *answers, struct basis *basis, int64_t size, 
 
 bool answers_send(struct answers *answers, uint32_t frames)
 {
-    if (answers->jobs > 0 && answers->verdicts->len > 0 && !answers_queue(answers, &BASIS_NONE, 0))
+    if (answers->verdicts->len > 0 && answers_count_jobs(answers) > 0 &&
+        !answers_queue(answers, &BASIS_NONE, 0))
         return false;
     bool sent = session_send(answers->session, MESSAGE_REPLY, &frames, sizeof frames,
                              answers->verdicts->data, answers->verdicts->len);
@@ -125,7 +151,7 @@ struct answers *answers_new(struct sync_session *session)
 
     answers->session = session;
     answers->verdicts = g_byte_array_new();
-    answers->queue = g_async_queue_new();
+    answers->monitor = (struct monitor)MONITOR_INIT;
     return answers;
 }
 
@@ -133,12 +159,13 @@ void answers_free(struct answers *answers)
 {
     if (!answers)
         return;
+    monitor_enter(&answers->monitor);
     answers->closing = true;
-    if (answers->thread) {
-        g_async_queue_push(answers->queue, answers);
+    monitor_wake(&answers->monitor);
+    monitor_leave(&answers->monitor);
+    if (answers->thread)
         g_thread_join(answers->thread);
-    }
-    g_async_queue_unref(answers->queue);
+    g_queue_clear_full(&answers->jobs, job_free);
     g_byte_array_unref(answers->verdicts);
     g_free(answers);
 }

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "transports/sync/monitor.h"
+
 #define GROUP_ITEMS 512 /* are worth starting on; so are fewer, once they have waited */
 #define GROUP_WAIT_MS 100
 #define GROUP_ITEMS_MAX 16384
@@ -25,8 +27,7 @@ struct commit {
     bool add_only;
     GThread *thread;
 
-    GMutex lock;
-    GCond changed;
+    struct monitor monitor;
     GPtrArray *queued;
     unsigned descriptors; /* that the queued items keep open */
     bool busy, hurry, closing;
@@ -137,12 +138,13 @@ static void group_run(const struct commit *commit, const GPtrArray *group)
 static GPtrArray *commit_take_group(struct commit *commit)
 {
     while (commit->queued->len == 0 && !commit->closing)
-        g_cond_wait(&commit->changed, &commit->lock);
+        monitor_wait(&commit->monitor);
     if (commit->queued->len == 0)
         return NULL;
     int64_t deadline_us = g_get_monotonic_time() + GROUP_WAIT_MS * G_TIME_SPAN_MILLISECOND;
 
-    while (!commit->hurry && g_cond_wait_until(&commit->changed, &commit->lock, deadline_us))
+    while (!commit->hurry &&
+           monitor_wait_until(&commit->monitor, &commit->monitor.changed, deadline_us))
         continue;
     GPtrArray *group = commit->queued;
 
@@ -155,17 +157,17 @@ static GPtrArray *commit_take_group(struct commit *commit)
 static void *commit_run(void *data)
 {
     struct commit *commit = data;
-    HOLD(&commit->lock);
+    HOLD(&commit->monitor);
 
     for (GPtrArray *group; (group = commit_take_group(commit));) {
         commit->busy = true;
-        g_cond_broadcast(&commit->changed);
-        g_mutex_unlock(&commit->lock);
+        monitor_wake(&commit->monitor);
+        monitor_leave(&commit->monitor);
         group_run(commit, group);
         g_ptr_array_unref(group);
-        g_mutex_lock(&commit->lock);
+        monitor_enter(&commit->monitor);
         commit->busy = false;
-        g_cond_broadcast(&commit->changed);
+        monitor_wake(&commit->monitor);
     }
     return NULL;
 }
@@ -174,12 +176,12 @@ static void commit_add(struct commit *commit, const struct item *head, const cha
 {
     size_t size = strlen(name) + 1;
     struct item *item = g_malloc(sizeof *item + size);
-    HOLD(&commit->lock);
+    HOLD(&commit->monitor);
 
     *item = *head;
     memcpy(item->name, name, size);
     while (commit->queued->len >= GROUP_ITEMS_MAX || commit->descriptors >= GROUP_DESCRIPTORS_MAX)
-        g_cond_wait(&commit->changed, &commit->lock);
+        monitor_wait(&commit->monitor);
     const struct item *last = array_at(commit->queued, commit->queued->len - 1);
 
     commit->descriptors += (item->fd >= 0) + (!last || last->dir != item->dir);
@@ -188,7 +190,7 @@ static void commit_add(struct commit *commit, const struct item *head, const cha
         commit->queued->len >= GROUP_ITEMS || commit->descriptors >= GROUP_DESCRIPTORS_MAX;
 
     if (!last || (enough && !commit->hurry))
-        g_cond_broadcast(&commit->changed);
+        monitor_wake(&commit->monitor);
     commit->hurry |= enough;
 }
 
@@ -205,12 +207,12 @@ void commit_directory(struct commit *commit, struct dir *dir, mode_t mode, struc
 
 void commit_wait(struct commit *commit)
 {
-    HOLD(&commit->lock);
+    HOLD(&commit->monitor);
 
     commit->hurry = commit->queued->len > 0;
-    g_cond_broadcast(&commit->changed);
+    monitor_wake(&commit->monitor);
     while (commit->queued->len > 0 || commit->busy)
-        g_cond_wait(&commit->changed, &commit->lock);
+        monitor_wait(&commit->monitor);
 }
 
 struct commit *commit_new(struct failures *failures, bool add_only)
@@ -220,8 +222,7 @@ struct commit *commit_new(struct failures *failures, bool add_only)
     commit->failures = failures;
     commit->add_only = add_only;
     commit->queued = g_ptr_array_new_with_free_func(item_free);
-    g_mutex_init(&commit->lock);
-    g_cond_init(&commit->changed);
+    commit->monitor = (struct monitor)MONITOR_INIT;
     commit->thread = g_thread_new("sync-commit", commit_run, commit);
     return commit;
 }
@@ -230,13 +231,11 @@ void commit_free(struct commit *commit)
 {
     if (!commit)
         return;
-    g_mutex_lock(&commit->lock);
+    monitor_enter(&commit->monitor);
     commit->closing = commit->hurry = true;
-    g_cond_broadcast(&commit->changed);
-    g_mutex_unlock(&commit->lock);
+    monitor_wake(&commit->monitor);
+    monitor_leave(&commit->monitor);
     g_thread_join(commit->thread);
     g_ptr_array_unref(commit->queued);
-    g_cond_clear(&commit->changed);
-    g_mutex_clear(&commit->lock);
     g_free(commit);
 }

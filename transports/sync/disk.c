@@ -22,20 +22,20 @@ struct dir *dir_new(struct dir *parent, const char *name)
     dir->parent = parent ? dir_ref(parent) : NULL;
     dir->fd = -1;
     dir->depth = parent ? parent->depth + 1 : 0;
-    g_atomic_ref_count_init(&dir->references);
+    atomic_init(&dir->references, 1);
     memcpy(dir->name, name, size);
     return dir;
 }
 
 struct dir *dir_ref(struct dir *dir)
 {
-    g_atomic_ref_count_inc(&dir->references);
+    dir->references++;
     return dir;
 }
 
 void dir_free(struct dir *dir)
 {
-    if (!dir || !g_atomic_ref_count_dec(&dir->references))
+    if (!dir || --dir->references > 0)
         return;
     fd_close(&dir->fd);
     dir_free(dir->parent);
@@ -92,6 +92,7 @@ const struct dirent *dir_next(DIR *listing)
 
     do {
         errno = 0;
+        /* cppcheck-suppress readdirCalled ; each listing belongs to one thread */
         entry = readdir(listing);
     } while (entry && (str_equal(entry->d_name, ".") || str_equal(entry->d_name, "..")));
     return entry;

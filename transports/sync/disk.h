@@ -7,6 +7,7 @@
 #pragma once
 
 #include <dirent.h>
+#include <stdatomic.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -25,15 +26,12 @@ static inline void fd_close(int *fd)
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
 
-/* Until the end of the scope. */
-#define HOLD(mutex) G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(mutex)
-
 /* A directory, which is opened when it is first needed. It holds a reference to its parent. */
 struct dir {
     struct dir *parent; /* NULL for the one that holds the top of the tree; its name is a path */
     int fd;
     int depth;
-    gatomicrefcount references;
+    atomic_int references;
     char name[];
 };
 

@@ -25,8 +25,7 @@ struct sync_service {
     struct sync_hooks hooks;
     GThread *dispatcher, *pinger;
 
-    GMutex lock;
-    GCond changed;
+    struct monitor monitor;
     GHashTable *sessions; /* by id */
     unsigned receivers;   /* threads that have not ended */
     GThread *ended;       /* each thread that ends joins the one that ended before it */
@@ -100,12 +99,12 @@ static struct sync_session *session_add(struct sync_service *service, struct gpt
         .peer = peer,
         .hooks = &service->hooks,
         .id = id,
+        .arrived = PTHREAD_COND_INITIALIZER,
         .heard_us = g_get_monotonic_time(),
     };
-    g_cond_init(&session->arrived);
     g_hash_table_insert(service->sessions, &session->id, session);
     if (g_hash_table_size(service->sessions) == 1)
-        g_cond_broadcast(&service->changed);
+        monitor_wake(&service->monitor);
     return session;
 }
 
@@ -114,13 +113,13 @@ static void session_break(struct sync_session *session, const struct error *caus
 {
     if (!session->broken.kind)
         session->broken = *cause;
-    g_cond_signal(&session->arrived);
+    pthread_cond_signal(&session->arrived);
 }
 
 struct sync_session *sync_session_new(struct sync_service *service, struct gpt_peer *peer,
                                       struct error *err)
 {
-    HOLD(&service->lock);
+    HOLD(&service->monitor);
     g_autoptr(GRand) random = g_rand_new(); /* The shared one would repeat itself after a fork. */
     uint64_t high = g_rand_int(random);
     struct sync_session *session = session_add(service, peer, high << 32 | g_rand_int(random));
@@ -133,11 +132,10 @@ void sync_session_free(struct sync_session *session)
 {
     if (!session)
         return;
-    g_mutex_lock(&session->service->lock);
+    monitor_enter(&session->service->monitor);
     g_hash_table_remove(session->service->sessions, &session->id);
-    g_mutex_unlock(&session->service->lock);
+    monitor_leave(&session->service->monitor);
     g_queue_clear_full(&session->inbox, (GDestroyNotify)message_free);
-    g_cond_clear(&session->arrived);
     g_free(session);
 }
 
@@ -155,7 +153,7 @@ bool session_connect(struct sync_session *session)
             return false;
         g_usleep(G_TIME_SPAN_MILLISECOND); /* A peer that was removed fails without waiting. */
     }
-    HOLD(&session->service->lock);
+    HOLD(&session->service->monitor);
 
     /* Nothing has been sent, so connections that were lost until now have cost nothing. */
     session->broken.kind = ERR_NONE;
@@ -167,7 +165,7 @@ bool session_check(struct sync_session *session)
 {
     if (session->tick && !session->tick(session->data))
         return false;
-    HOLD(&session->service->lock);
+    HOLD(&session->service->monitor);
 
     if (session->broken.kind) {
         *session->err = session->broken;
@@ -210,19 +208,19 @@ bool session_send_aside(struct sync_session *session, const atomic_bool *stop,
     if (status == GPT_OK || status == GPT_TIMEOUT)
         return status == GPT_OK;
     engine_error(session->peer, ERR_TRANSIENT, &cause);
-    g_mutex_lock(&session->service->lock);
+    monitor_enter(&session->service->monitor);
     session_break(session, &cause);
-    g_mutex_unlock(&session->service->lock);
+    monitor_leave(&session->service->monitor);
     return false;
 }
 
 static struct message *session_pop(struct sync_session *session, int wait_ms)
 {
-    HOLD(&session->service->lock);
+    HOLD(&session->service->monitor);
 
     if (wait_ms > 0 && session->inbox.length == 0 && !session->broken.kind)
-        g_cond_wait_until(&session->arrived, &session->service->lock,
-                          g_get_monotonic_time() + wait_ms * G_TIME_SPAN_MILLISECOND);
+        monitor_wait_until(&session->service->monitor, &session->arrived,
+                           g_get_monotonic_time() + wait_ms * G_TIME_SPAN_MILLISECOND);
     struct message *message = g_queue_pop_head(&session->inbox);
 
     if (message)
@@ -267,7 +265,7 @@ bool session_engine_failed(struct sync_session *session)
 
 unsigned session_share(struct sync_session *session, unsigned frames)
 {
-    HOLD(&session->service->lock);
+    HOLD(&session->service->monitor);
     unsigned count = g_hash_table_size(session->service->sessions);
 
     return MAX(2, frames / ((count + 1) / 2));
@@ -285,13 +283,13 @@ static void *receiver_run(void *data)
     receive_session(session);
     sync_session_free(session);
 
-    g_mutex_lock(&service->lock);
+    monitor_enter(&service->monitor);
     GThread *previous = service->ended;
 
     service->ended = g_thread_self();
     service->receivers--;
-    g_cond_broadcast(&service->changed);
-    g_mutex_unlock(&service->lock);
+    monitor_wake(&service->monitor);
+    monitor_leave(&service->monitor);
     if (previous)
         g_thread_join(previous);
     return NULL;
@@ -331,7 +329,7 @@ static void session_deliver(struct sync_session *session, struct message *delive
     } else {
         session->inbox_bytes += message->event->size;
         g_queue_push_tail(&session->inbox, g_steal_pointer(&message));
-        g_cond_signal(&session->arrived);
+        pthread_cond_signal(&session->arrived);
     }
 }
 
@@ -353,7 +351,7 @@ static void dispatch_notification(struct sync_service *service, struct gpt_event
             service->hooks.message(service->hooks.data, event->peer, message->body, message->size);
         return;
     }
-    HOLD(&service->lock);
+    HOLD(&service->monitor);
     struct sync_session *session = g_hash_table_lookup(service->sessions, &header->session);
 
     if (!session && header->type == MESSAGE_OPEN)
@@ -366,7 +364,7 @@ static void dispatch_notification(struct sync_service *service, struct gpt_event
 static void sessions_break(struct sync_service *service, const struct gpt_peer *peer,
                            const struct error *cause)
 {
-    HOLD(&service->lock);
+    HOLD(&service->monitor);
     g_autoptr(GList) sessions = g_hash_table_get_values(service->sessions);
 
     for (const GList *link = sessions; link; link = link->next)
@@ -433,10 +431,10 @@ static void pinger_round(struct sync_service *service)
         pings[count++] =
             (struct ping){ session->peer, { WIRE_VERSION, MESSAGE_PING, session->id } };
     }
-    g_mutex_unlock(&service->lock);
+    monitor_leave(&service->monitor);
     for (size_t i = 0; i < count; i++)
         gpt_notify(pings[i].peer, &pings[i].header, sizeof pings[i].header, SESSION_TICK_MS);
-    g_mutex_lock(&service->lock);
+    monitor_enter(&service->monitor);
 }
 
 static void *pinger_run(void *data)
@@ -444,12 +442,12 @@ static void *pinger_run(void *data)
     struct sync_service *service = data;
     int64_t period_us = MIN(service->hooks.timeout_ms / 4, SECONDS(1)) * 1000;
     int64_t due_us = 0;
-    HOLD(&service->lock);
+    HOLD(&service->monitor);
 
     while (!service->closing) {
         if (g_hash_table_size(service->sessions) == 0) {
-            g_cond_wait(&service->changed, &service->lock);
-        } else if (!g_cond_wait_until(&service->changed, &service->lock, due_us)) {
+            monitor_wait(&service->monitor);
+        } else if (!monitor_wait_until(&service->monitor, &service->monitor.changed, due_us)) {
             pinger_round(service);
             due_us = g_get_monotonic_time() + period_us;
         }
@@ -472,8 +470,7 @@ struct sync_service *sync_service_new(struct gpt_engine *engine, const struct sy
         service->hooks = *hooks;
     if (service->hooks.timeout_ms <= 0)
         service->hooks.timeout_ms = TIMEOUT_DEFAULT_MS;
-    g_mutex_init(&service->lock);
-    g_cond_init(&service->changed);
+    service->monitor = (struct monitor)MONITOR_INIT;
     service->sessions = g_hash_table_new(g_int64_hash, g_int64_equal);
     service->dispatcher = g_thread_new("sync-dispatch", dispatcher_run, service);
     service->pinger = g_thread_new("sync-ping", pinger_run, service);
@@ -486,18 +483,16 @@ void sync_service_free(struct sync_service *service)
         return;
     gpt_interrupt(service->engine);
     g_thread_join(service->dispatcher);
-    g_mutex_lock(&service->lock);
+    monitor_enter(&service->monitor);
     service->closing = true;
-    g_cond_broadcast(&service->changed);
+    monitor_wake(&service->monitor);
     while (service->receivers > 0)
-        g_cond_wait(&service->changed, &service->lock);
-    g_mutex_unlock(&service->lock);
+        monitor_wait(&service->monitor);
+    monitor_leave(&service->monitor);
     if (service->ended)
         g_thread_join(service->ended);
     g_thread_join(service->pinger);
     g_hash_table_unref(service->sessions);
-    g_cond_clear(&service->changed);
-    g_mutex_clear(&service->lock);
     g_free(service);
 }
 

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "transports/sync/monitor.h"
 #include "transports/sync/sync.h"
 #include "transports/sync/wire.h"
 
@@ -34,7 +35,7 @@ struct sync_session {
     /* The service's, under its lock. */
     GQueue inbox;
     size_t inbox_bytes;
-    GCond arrived;
+    pthread_cond_t arrived;
     int64_t heard_us;
     struct error broken;
 };
