@@ -138,8 +138,9 @@ sanitize: ## The tests under ASan and UBSan, and those with threads under Thread
 	@$(MAKE) BUILD=$(BUILD)/races SANITIZE=thread CFLAGS='-O1 -g' test-races
 
 # Without address randomisation, since on recent kernels there is too much of it for the sanitizer.
-test-races: $(filter $(BUILD)/tests/unit/test_transfer%,$(UNIT_TESTS))
+test-races: $(filter $(BUILD)/tests/unit/test_transfer% $(BUILD)/tests/unit/test_sync%,$(UNIT_TESTS))
 	@setarch -R $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_transfer unit
+	@setarch -R $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_sync unit
 
 docs: all ## Check the manual and build it as a site
 	@scripts/install-packages docs
