@@ -103,7 +103,7 @@ struct future *node_call(struct node *node, const struct agent_call *call)
     return world->ops->agent(world, &login.agent, call);
 }
 
-static bool node_is_member(const struct node *node)
+bool node_is_member(const struct node *node)
 {
     bool stays = node->role == ROLE_MEMBER || node->role == ROLE_LAUNCHING ||
                  node->role == ROLE_OUTDATED || node->role == ROLE_UNSEEN ||

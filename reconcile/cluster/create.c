@@ -152,8 +152,7 @@ static struct step create_sending(struct task *task)
                      "the provider to create it");
 }
 
-/* If even the listing fails, the refusal is believed. The sweep knows the attempt regardless. */
-static struct step create_verified(struct task *task, struct future *listing)
+static struct step create_refused(struct task *task)
 {
     struct creation *creation = task->data;
 
@@ -162,16 +161,23 @@ static struct step create_verified(struct task *task, struct future *listing)
     return creation_fail(task, &creation->failure);
 }
 
+/* If even the listing fails, the refusal is believed. The sweep knows the attempt regardless. */
+static struct step create_verified(struct task *task, struct future *listing)
+{
+    return future_error(listing) ? create_refused(task) : step_wait(task->waiting, 0);
+}
+
 static struct step create_verifying(struct task *task)
 {
     struct creation *creation = task->data;
     struct place *place = creation->first->place;
     const char *what = "a listing, to be sure that nothing was made";
-    int64_t lag_ms = creation->first->doubt_ms + place->provider->ops->listing_lag_ms -
-                     creation_now_ms(creation);
+    int64_t shown_ms = creation->first->doubt_ms + place->provider->ops->listing_lag_ms;
 
-    if (lag_ms > 0 || place->refresh)
-        return step_wait(what, MAX(lag_ms, 10));
+    if (creation_now_ms(creation) < shown_ms)
+        return step_wait(what, shown_ms - creation_now_ms(creation));
+    if (node_listing_is_fresh(creation->first) && place->listed_ms >= shown_ms)
+        return create_refused(task);
     return step_look(place_refresh(place, false), create_verified, what);
 }
 

@@ -20,7 +20,7 @@ struct action *draft_action(struct draft *draft, const char *address, struct act
     action.resource = draft->cluster->record.address;
     action.address = address;
     draft->acts = true;
-    if (removes && draft->protected && !action.hold) {
+    if (removes && draft->cluster->forbids_deletes && !action.hold) {
         action.destroys = true;
         action.hold = HOLD_REFUSED;
         action.hold_reason =
@@ -304,7 +304,6 @@ static struct draft *draft_new(struct cluster *cluster, struct plan *plan, struc
         cluster,
         engine,
         outlook,
-        cluster_forbids_deletes(cluster),
         .removed = plan_gate(plan),
         .clearing = g_ptr_array_new_with_free_func(clearing_free),
     };

@@ -18,7 +18,6 @@ struct draft {
     struct cluster *cluster;
     const struct engine *engine;
     struct outlook *outlook;
-    bool protected;
     struct task *record;  /* stores the spec, before anything is built */
     struct task *removed; /* a gate: the nodes that go before any launch have gone, or leaked */
     struct task *launch;

@@ -162,7 +162,7 @@ static void drift_leaver(struct drift *drift, struct node *node, bool protect)
     const struct instance *instance;
 
     node_presence(node, &instance);
-    if (drift->draft->protected && instance && instance->identity.protect != protect)
+    if (node->cluster->forbids_deletes && instance && instance->identity.protect != protect)
         g_ptr_array_add(drift->untagged, node);
 }
 
@@ -173,10 +173,8 @@ static void drift_firewall(struct drift *drift, struct node *node)
     g_autoptr(json_object) wanted = json_from_strings(rules);
     g_autoptr(json_object) found = NULL;
 
-    EACH(const struct side, side, node->place->sides) {
-        if (side->kind != SIDE_FIREWALL ||
-            !str_equal(side->identity.cluster, cluster->record.key) ||
-            !side_is_ours(node->place, side))
+    EACH(const struct side, side, group_get(node->place->sides_by_cluster, cluster->record.key)) {
+        if (side->kind != SIDE_FIREWALL || !side_is_ours(node->place, side))
             continue;
         json_object_put(found);
         found = json_from_strings(side->rules);

@@ -58,6 +58,9 @@ static void place_done(void *record)
     g_clear_pointer(&place->ids, g_ptr_array_unref);
     g_clear_pointer(&place->kept, g_ptr_array_unref);
     g_clear_pointer(&place->sides, g_ptr_array_unref);
+    g_clear_pointer(&place->nodes, g_ptr_array_unref);
+    g_clear_pointer(&place->sides_by_cluster, g_hash_table_unref);
+    g_clear_pointer(&place->by_cluster, g_hash_table_unref);
     g_clear_pointer(&place->by_id, g_hash_table_unref);
     g_clear_pointer(&place->by_claim, g_hash_table_unref);
     g_clear_pointer(&place->batches, g_hash_table_unref);
@@ -141,6 +144,11 @@ static bool provider_is_declared(const struct engine_options *options,
                                               &settings) == provider->ops;
 }
 
+static GHashTable *groups_new(void)
+{
+    return g_hash_table_new_full(g_str_hash, g_str_equal, NULL, (GDestroyNotify)g_ptr_array_unref);
+}
+
 struct place *place_get(struct fleet *fleet, struct provider *provider, const char *region)
 {
     const char *type = provider->ops->schema->name;
@@ -157,6 +165,9 @@ struct place *place_get(struct fleet *fleet, struct provider *provider, const ch
     place->label = g_strjoin(" ", provider->name, place->region, NULL);
     place->provider_is_declared = provider_is_declared(&fleet->engine->options, provider);
     place->known = fleet->engine->options.trust_journal;
+    place->nodes = g_ptr_array_new();
+    place->sides_by_cluster = groups_new();
+    place->by_cluster = groups_new();
     place->ids = g_ptr_array_new_with_free_func(g_free);
     place->kept = g_ptr_array_new_with_free_func((GDestroyNotify)future_free);
     place->by_id = g_hash_table_new(g_str_hash, g_str_equal);
@@ -227,6 +238,7 @@ static void node_join(struct node *node, struct cluster *cluster, struct place *
     node->cluster = cluster;
     node->place = place;
     g_ptr_array_add(cluster->nodes, node);
+    g_ptr_array_add(place->nodes, node);
 }
 
 struct node *node_new(struct cluster *cluster, struct place *place, const char *key,

@@ -2,7 +2,7 @@
  * fleet.h - what the files of the cluster kind share.
  *
  *   fleet.c    loads records      observe.c  looks        survey.c, offers.c  judge
- *   diff.c, sweep.c  plan         launch.c, create.c, node.c, upkeep.c, teardown.c  act
+ *   diff.c, sweep.c  plan         launch.c, create.c, rival.c, node.c, upkeep.c, teardown.c  act
  *
  * In each record the members above "Of this pass" are stored.
  */
@@ -14,7 +14,8 @@
 struct site {
     unsigned nodes;
     unsigned foreign_nodes;
-    bool cleaning; /* of the whole region's site: side resources are being deleted */
+    bool cleaning;         /* of the whole region's site: side resources are being deleted, */
+    uint64_t cleaned_tick; /* or were until then */
 };
 
 /* One region of one provider. It is stored before anything is made there, and swept ever after. */
@@ -37,18 +38,22 @@ struct place {
     bool occupied;             /* the project has nodes here */
     bool known;                /* it was listed, under the account that the journal has */
     struct error err;          /* why it is not known */
-    bool key_changed;     /* the vendor names no account, and a new key sees none of the nodes, */
-    bool disputed;        /* and the plan does not give them all up */
-    bool expects_nodes;   /* the plan launches here */
-    GPtrArray *ids;       /* of the recorded instances */
-    GPtrArray *kept;      /* of the futures that listings point into */
-    GPtrArray *sides;     /* from the last full listing, less those since deleted */
-    GHashTable *by_id;    /* the last listing's instances, */
-    GHashTable *by_claim; /* and the same by attempt and rank */
+    bool key_changed;   /* the vendor names no account, and a new key sees none of the nodes, */
+    bool disputed;      /* and the plan does not give them all up */
+    bool expects_nodes; /* the plan launches here */
+    GPtrArray *nodes;
+    GPtrArray *ids;   /* of the recorded instances */
+    GPtrArray *kept;  /* of the futures that listings point into */
+    GPtrArray *sides; /* from the last full listing, less those since deleted */
+    GHashTable *sides_by_cluster;
+    GHashTable *by_id;      /* the last listing's instances, */
+    GHashTable *by_claim;   /* and the same by attempt and rank, */
+    GHashTable *by_cluster; /* and under a shared owner by cluster */
     struct future *listing;
     int64_t listed_ms;                /* when that listing was asked for, */
     uint64_t listed_tick, sides_tick; /* and the fleet's tick then */
-    struct future *refresh;           /* the next listing */
+    uint64_t swept_tick;    /* the sides_tick of the last listing whose unused sides were deleted */
+    struct future *refresh; /* the next listing */
     bool refresh_sides;
     unsigned polls; /* since the last effect */
     GHashTable *batches;
@@ -79,6 +84,7 @@ struct cluster {
     GPtrArray *no_offers;  /* of strings: places that offer nothing, each with the reason */
     bool offers_may_come;  /* one of those reasons may pass */
     struct node **holders; /* by rank, below size: who has it, or NULL */
+    bool forbids_deletes;  /* it is protected, or the spec says that it is to be */
     bool forestalled;      /* another run made what its interrupted launch was for */
     GPtrArray *members;    /* by rank: the nodes that know each other */
     json_object *shared_config;
@@ -211,6 +217,10 @@ struct future *place_refresh(struct place *place, bool with_sides);
 struct step place_look(struct place *place, const char *what);
 /* Does something to a node, in one call with the others that ask together unless `alone`. */
 struct future *place_batch(struct node *node, enum cloud_op op, bool alone);
+/* Takes the array. */
+void place_set_sides(struct place *place, GPtrArray *sides);
+/* What a table by cluster has for one, or for NULL what belongs to none. It may be NULL. */
+const GPtrArray *group_get(GHashTable *groups, const char *cluster);
 /* Stores the place, with the account that it was listed under. */
 void place_record(struct place *place);
 /* What the last listing says. The instance, which may be NULL, lasts until the next listing. */
@@ -240,8 +250,6 @@ bool fleet_owns(const struct fleet *fleet, const struct identity *identity);
 /* By the journal or by a tag; and what this apply should leave it as. */
 bool cluster_is_protected(const struct cluster *cluster);
 bool cluster_should_protect(const struct cluster *cluster);
-/* Whether the plan must delete none of its nodes and disks. */
-bool cluster_forbids_deletes(const struct cluster *cluster);
 /* Why a node cannot be seen. */
 const char *node_unseen_reason(const struct node *node);
 /* The node's hourly price, if it is billing, times count. */
@@ -276,6 +284,8 @@ char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t 
 
 /* access.c */
 
+/* Whether it has an address and is not on its way out. */
+bool node_is_member(const struct node *node);
 const GPtrArray *cluster_members(struct cluster *cluster);
 /* The public key that new nodes are made for. The caller frees it. */
 char *cluster_public_key(struct cluster *cluster, struct error *err);
@@ -298,10 +308,8 @@ bool side_is_ours(const struct place *place, const struct side *side);
 bool side_is_idle(const struct place *place, const struct side *side);
 /* Its cluster's address, or "project". The caller frees it. */
 char *side_address(const struct side *side);
-/* The place's side resources that nothing uses and that hold no data. The caller unrefs it. */
-GPtrArray *sides_unused(const struct place *place);
-/* Deletes them, taking the array. Wait until the region's site is not cleaning. */
-struct future *sides_delete(struct place *place, GPtrArray *sides);
+/* Deletes those that nothing uses and that hold no data. Wait until the region is not cleaning. */
+struct future *sides_delete_unused(struct place *place);
 
 /* launch.c and create.c */
 
@@ -309,6 +317,11 @@ struct future *sides_delete(struct place *place, GPtrArray *sides);
 struct task launch_task(struct cluster *cluster, GArray *ranks);
 /* A task that creates nodes of one attempt with consecutive ranks. It takes the array. */
 struct task create_task(GPtrArray *nodes);
+
+/* rival.c */
+
+/* Whether the last listings show that another run made one of these nodes' ranks first. */
+bool nodes_yield(const struct cluster *cluster, const GPtrArray *nodes);
 
 /* node.c */
 

@@ -295,54 +295,6 @@ static struct step launch_creating(struct task *task)
     return launch_release(task, node, failed->error_kind, failed->error);
 }
 
-/* When the provider says that the attempt's first instance began. */
-static int64_t attempt_began_ms(const struct place *place, const char *attempt)
-{
-    const struct cloud_output *out = future_value(place->listing);
-    int64_t first_ms = G_MAXINT64;
-
-    EACH(const struct instance, instance, out->instances)
-        if (str_equal(instance->identity.attempt, attempt))
-            first_ms = MIN(first_ms, instance->launched_ms);
-    return first_ms;
-}
-
-static bool instance_is_earlier_rival(const struct place *place, const struct instance *instance,
-                                      const struct node *node)
-{
-    const struct identity *theirs = &instance->identity;
-    int64_t their_ms, our_ms;
-
-    if (instance->state >= INSTANCE_DELETING || !str_equal(theirs->owner, node->identity.owner) ||
-        !str_equal(theirs->cluster, node->identity.cluster) ||
-        str_equal(theirs->attempt, node->identity.attempt))
-        return false;
-    EACH(const struct node, known, node->cluster->nodes)
-        if (str_equal(known->instance_id, instance->id))
-            return false;
-    their_ms = attempt_began_ms(place, theirs->attempt);
-    our_ms = attempt_began_ms(node->place, node->identity.attempt);
-    return their_ms != our_ms ? their_ms < our_ms
-                              : g_strcmp0(theirs->attempt, node->identity.attempt) < 0;
-}
-
-static bool launch_has_rival(const struct launch *launch, const struct place *place)
-{
-    const struct cloud_output *out = future_value(place->listing);
-    g_autofree const struct node **by_rank = g_new0(const struct node *, launch->cluster->size);
-
-    EACH(const struct node, node, launch->nodes)
-        by_rank[node->identity.rank] = node;
-    EACH(const struct instance, instance, out->instances) {
-        int64_t rank = instance->identity.rank;
-
-        if (rank < launch->cluster->size && by_rank[rank] &&
-            instance_is_earlier_rival(place, instance, by_rank[rank]))
-            return true;
-    }
-    return false;
-}
-
 /* Runs that share an owner share no lock, so each looks for the other once it has created. */
 static struct step launch_confirming(struct task *task)
 {
@@ -355,14 +307,7 @@ static struct step launch_confirming(struct task *task)
             (place->listed_tick <= launch->created_tick ||
              place->listed_ms < task->entered_ms + place->provider->ops->listing_lag_ms))
             return place_look(place, what);
-    EACH(struct place, place, fleet->places) {
-        if (!place->known || !place->wanted || !launch_has_rival(launch, place))
-            continue;
-        launch->withdrawing = true;
-        /* The rival uses the same key and firewall, so they must outlast these nodes. */
-        site_get(place, launch->cluster->record.key)->nodes++;
-        site_get(place, NULL)->nodes++;
-    }
+    launch->withdrawing = nodes_yield(launch->cluster, launch->nodes);
     if (!launch->withdrawing)
         return step_next(LAUNCH_BOOTING);
     return step_fail_to(task, LAUNCH_RELEASING, ERR_EXISTS, "another run made these nodes first");

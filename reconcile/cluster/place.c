@@ -79,17 +79,47 @@ static bool place_check_same(const struct place *place, const char *what, const 
                      recorded ? recorded : usual, what, current ? current : usual);
 }
 
+const GPtrArray *group_get(GHashTable *groups, const char *cluster)
+{
+    return g_hash_table_lookup(groups, cluster ? cluster : "");
+}
+
+static void group_add(GHashTable *groups, const char *cluster, void *member)
+{
+    GPtrArray *group = (GPtrArray *)group_get(groups, cluster);
+
+    if (!group) {
+        group = g_ptr_array_new();
+        g_hash_table_insert(groups, (char *)(cluster ? cluster : ""), group);
+    }
+    g_ptr_array_add(group, member);
+}
+
+void place_set_sides(struct place *place, GPtrArray *sides)
+{
+    g_clear_pointer(&place->sides, g_ptr_array_unref);
+    g_hash_table_remove_all(place->sides_by_cluster);
+    place->sides = sides;
+    EACH(struct side, side, sides)
+        group_add(place->sides_by_cluster, side->identity.cluster, side);
+}
+
 static void place_index(struct place *place, const struct refresh *refresh, struct future *listing)
 {
     const struct cloud_output *out = future_value(listing);
+    const struct site *region;
+    GPtrArray *sides;
 
     g_hash_table_remove_all(place->by_id);
     g_hash_table_remove_all(place->by_claim);
+    g_hash_table_remove_all(place->by_cluster);
     EACH(struct instance, instance, out->instances) {
         char *claim = identity_claim(&instance->identity);
         const struct instance *rival = g_hash_table_lookup(place->by_claim, claim);
 
         g_hash_table_replace(place->by_id, instance->id, instance);
+        if (place->fleet->engine->owner_is_shared)
+            group_add(place->by_cluster, instance->identity.cluster, instance);
         if (!rival || rival->state == INSTANCE_GONE)
             g_hash_table_replace(place->by_claim, claim, instance);
         else
@@ -101,12 +131,14 @@ static void place_index(struct place *place, const struct refresh *refresh, stru
     place->listed_tick = refresh->tick;
     place->known = true;
     str_set(&place->account, out->account);
-    if (!refresh->with_sides)
+    /* A listing that overlaps a clean-up may show sides that are gone. */
+    region = site_get(place, NULL);
+    if (!refresh->with_sides || region->cleaning || region->cleaned_tick > refresh->tick)
         return;
+    sides = g_ptr_array_new();
+    g_ptr_array_extend(sides, out->sides, NULL, NULL);
     g_ptr_array_add(place->kept, future_ref(listing));
-    g_clear_pointer(&place->sides, g_ptr_array_unref);
-    place->sides = g_ptr_array_new();
-    g_ptr_array_extend(place->sides, out->sides, NULL, NULL);
+    place_set_sides(place, sides);
     place->sides_tick = refresh->tick;
 }
 

@@ -166,11 +166,6 @@ bool cluster_should_protect(const struct cluster *cluster)
     return want && spec_given(want, "protect") ? want->protect : cluster_is_protected(cluster);
 }
 
-bool cluster_forbids_deletes(const struct cluster *cluster)
-{
-    return cluster_is_protected(cluster) || (cluster->want && cluster->want->protect);
-}
-
 const char *node_unseen_reason(const struct node *node)
 {
     const struct instance *instance;
@@ -384,5 +379,7 @@ void cluster_survey(struct cluster *cluster)
         node_succeed(node);
     EACH(struct node, node, cluster->nodes)
         node_seat(node);
+    cluster->forbids_deletes =
+        cluster_is_protected(cluster) || (cluster->want && cluster->want->protect);
     cluster_changed(cluster);
 }

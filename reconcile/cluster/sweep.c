@@ -50,40 +50,43 @@ static bool side_holds_data(const struct place *place, const struct side *side)
     return side->kind == SIDE_DISK && !tombstone_exists(place->fleet, &side->identity);
 }
 
-GPtrArray *sides_unused(const struct place *place)
+static void sides_deleted(struct future *call, void *arg)
+{
+    struct place *place = arg;
+
+    site_get(place, NULL)->cleaning = false;
+    site_get(place, NULL)->cleaned_tick = ++place->fleet->tick;
+}
+
+/* Takes the array. */
+static struct future *sides_delete(struct place *place, GPtrArray *sides)
+{
+    g_autoptr(GHashTable) doomed = g_hash_table_new(NULL, NULL);
+    GPtrArray *rest = g_ptr_array_new();
+    struct future *call;
+
+    /* Even if the call fails, some may be gone, and a later prepare must not count on them. */
+    EACH(struct side, side, sides)
+        g_hash_table_add(doomed, side);
+    EACH(struct side, side, place->sides)
+        if (!g_hash_table_contains(doomed, side))
+            g_ptr_array_add(rest, side);
+    place_set_sides(place, rest);
+    site_get(place, NULL)->cleaning = true;
+    call = place_call(place, CLOUD_CLEANUP, (struct cloud_input){ .sides = sides }, sides);
+    future_then(call, sides_deleted, place);
+    return call;
+}
+
+struct future *sides_delete_unused(struct place *place)
 {
     GPtrArray *unused = g_ptr_array_new();
 
     EACH(struct side, side, place->sides)
         if (side_is_idle(place, side) && !side_holds_data(place, side))
             g_ptr_array_add(unused, side);
-    return unused;
-}
-
-static void sides_deleted(struct future *call, void *arg)
-{
-    struct place *place = arg;
-
-    site_get(place, NULL)->cleaning = false;
-}
-
-struct future *sides_delete(struct place *place, GPtrArray *sides)
-{
-    g_autoptr(GHashTable) doomed = g_hash_table_new(NULL, NULL);
-    g_autoptr(GPtrArray) before = g_steal_pointer(&place->sides);
-    struct future *call;
-
-    /* Even if the call fails, some may be gone, and a later prepare must not count on them. */
-    EACH(struct side, side, sides)
-        g_hash_table_add(doomed, side);
-    place->sides = g_ptr_array_new();
-    EACH(struct side, side, before)
-        if (!g_hash_table_contains(doomed, side))
-            g_ptr_array_add(place->sides, side);
-    site_get(place, NULL)->cleaning = true;
-    call = place_call(place, CLOUD_CLEANUP, (struct cloud_input){ .sides = sides }, sides);
-    future_then(call, sides_deleted, place);
-    return call;
+    place->swept_tick = place->sides_tick;
+    return sides_delete(place, unused);
 }
 
 static struct step sweep_work(struct task *task, void *subject)
@@ -93,8 +96,7 @@ static struct step sweep_work(struct task *task, void *subject)
     if (site_get(place, NULL)->cleaning)
         return step_wait("a clean-up in the region to end", 100);
     ledger_note(place->fleet->ledger, task->address, NULL, "sweeping", NULL);
-    return step_call(sides_delete(place, sides_unused(place)), upkeep_settle,
-                     "leftovers to be deleted");
+    return step_call(sides_delete_unused(place), upkeep_settle, "leftovers to be deleted");
 }
 
 static GPtrArray *side_alone(struct side *side)
@@ -163,7 +165,7 @@ static struct action disk_deletion(const struct place *place, const struct side 
         name ? ledger_find(place->fleet->ledger, &cluster_type, name) : NULL;
     struct action action = { OP_DELETE, .destroys = true };
 
-    if (cluster && cluster_forbids_deletes(cluster)) {
+    if (cluster && cluster->forbids_deletes) {
         action.hold = HOLD_REFUSED;
         action.hold_reason = PROTECTED;
     }

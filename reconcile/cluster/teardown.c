@@ -152,9 +152,11 @@ static struct step teardown_cleaning_up(struct task *task)
         return teardown_forgetting(task);
     if (site_get(place, NULL)->cleaning)
         return step_wait(what, 100);
+    if (place->swept_tick > node->acted_tick) /* Another teardown has seen to them. */
+        return teardown_forgetting(task);
     if (place->sides_tick <= node->acted_tick)
         return step_look(place_refresh(place, true), teardown_listed_sides, what);
-    return step_call(sides_delete(place, sides_unused(place)), teardown_cleaned, what);
+    return step_call(sides_delete_unused(place), teardown_cleaned, what);
 }
 
 static const struct state teardown_states[] = {

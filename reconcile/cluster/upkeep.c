@@ -162,18 +162,38 @@ static void rule_add(GHashTable *rules, const char *protocol, int64_t first, int
 }
 
 /* Nodes in other places are beyond the provider's groups, so they are let in by address. */
-static void rules_add_distant(GHashTable *rules, struct cluster *from, const struct place *place,
-                              const char *protocol, int64_t first, int64_t last)
+static bool place_is_distant(const struct place *other, const struct place *place)
 {
-    EACH(const struct node, node, cluster_members(from)) {
-        const char *address = node->access.public_address;
-        g_autofree char *range = NULL;
+    return other != place && (other->provider->ops->features & CLOUD_HAS_FIREWALL) &&
+           site_get(other, NULL) != site_get(place, NULL);
+}
 
-        if (site_get(node->place, NULL) == site_get(place, NULL) || !address ||
-            !(node->place->provider->ops->features & CLOUD_HAS_FIREWALL))
-            continue;
-        range = g_strconcat(address, strchr(address, ':') ? "/128" : "/32", NULL);
-        rule_add(rules, protocol, first, last, range);
+static void rule_add_node(GHashTable *rules, const char *protocol, int64_t first, int64_t last,
+                          const struct node *node)
+{
+    const char *address = node->access.public_address;
+    g_autofree char *range = NULL;
+
+    if (!address || !node_is_member(node))
+        return;
+    range = g_strconcat(address, strchr(address, ':') ? "/128" : "/32", NULL);
+    rule_add(rules, protocol, first, last, range);
+}
+
+static void rules_add_port(GHashTable *rules, const struct cluster *cluster,
+                           const struct place *place, const struct port_spec *port)
+{
+    const char *protocol = port->udp ? "udp" : "tcp";
+
+    rule_add(rules, protocol, port->first, port->last, RULE_FROM_PROJECT);
+    EACH(const char, range, port->from)
+        rule_add(rules, protocol, port->first, port->last, range);
+    EACH(const struct place, other, cluster->fleet->places) {
+        const GPtrArray *nodes = place_is_distant(other, place) ? other->nodes : NULL;
+
+        EACH(const struct node, node, nodes)
+            if (node->cluster != cluster)
+                rule_add_node(rules, protocol, port->first, port->last, node);
     }
 }
 
@@ -190,24 +210,24 @@ GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
     void *text;
 
     rule_add(rules, "all", 0, 0, RULE_FROM_CLUSTER);
-    if (cluster->want->placement == PLACEMENT_ANYWHERE)
-        rules_add_distant(rules, cluster, place, "all", 0, 0);
+    EACH(const struct node, node, cluster->nodes)
+        if (cluster->want->placement == PLACEMENT_ANYWHERE && place_is_distant(node->place, place))
+            rule_add_node(rules, "all", 0, 0, node);
     EACH(const char, range, cluster->want->ssh->from)
         rule_add(rules, "tcp", SSH_PORT, SSH_PORT, range);
-    EACH(const struct port_spec, port, cluster->want->ports) {
-        const char *protocol = port->udp ? "udp" : "tcp";
-
-        rule_add(rules, protocol, port->first, port->last, RULE_FROM_PROJECT);
-        EACH(const char, range, port->from)
-            rule_add(rules, protocol, port->first, port->last, range);
-        EACH(struct cluster, other, cluster->fleet->clusters)
-            if (other != cluster)
-                rules_add_distant(rules, other, place, protocol, port->first, port->last);
-    }
+    EACH(const struct port_spec, port, cluster->want->ports)
+        rules_add_port(rules, cluster, place, port);
     for (g_hash_table_iter_init(&iter, rules); g_hash_table_iter_next(&iter, &text, NULL);)
         g_ptr_array_add(sorted, g_strdup(text));
     g_ptr_array_sort(sorted, text_compare);
     return sorted;
+}
+
+static void sides_add_ours(GPtrArray *sides, const struct place *place, const char *cluster)
+{
+    EACH(struct side, side, group_get(place->sides_by_cluster, cluster))
+        if (side_is_ours(place, side))
+            g_ptr_array_add(sides, side);
 }
 
 struct future *node_prepare(struct node *node, bool firewall_only)
@@ -226,10 +246,8 @@ struct future *node_prepare(struct node *node, bool firewall_only)
     input.public_key = cluster->public_key;
     input.rules = texts = firewall_rules(cluster, place);
     input.sides = sides = g_ptr_array_new();
-    EACH(struct side, side, place->sides)
-        if (side_is_ours(place, side) &&
-            (!side->identity.cluster || str_equal(side->identity.cluster, cluster->record.key)))
-            g_ptr_array_add(sides, side);
+    sides_add_ours(sides, place, NULL);
+    sides_add_ours(sides, place, cluster->record.key);
     return place_call(place, CLOUD_PREPARE, input, arrays_own(texts, sides));
 }
 

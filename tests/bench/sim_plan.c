@@ -4,7 +4,8 @@
  *   sim_plan NODES [CLUSTERS]
  *
  * Each timed plan is a fresh run: it reads the spec, opens the journal on disk, lists the cloud,
- * asks every agent and diffs. The time that the simulator takes to answer is part of it.
+ * asks every agent and diffs. The time that the simulator takes to answer is part of it. The apply before
+ * and the destroy after are timed too, with their commits gathered, so that the disk hardly counts.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,10 +46,11 @@ static bool measure(guint64 nodes, guint64 clusters)
 {
     g_autofree char *yaml = spec_text(nodes, clusters);
     AUTO(sim) sim = sim_new_in(1, g_get_tmp_dir());
-    double apply = timed(sim, (struct sim_command){ GOAL_SPEC, .yaml = yaml });
-    double plans[PLANS], destroy;
+    double apply, plans[PLANS], destroy;
     unsigned requests, agent_calls, actions;
 
+    sim->gathers_commits = true;
+    apply = timed(sim, (struct sim_command){ GOAL_SPEC, .yaml = yaml });
     sim_wait(sim, HOURS(1));
     for (int i = 0; i < PLANS; i++)
         plans[i] = timed(sim, (struct sim_command){ GOAL_SPEC, .only_plan = true, .yaml = yaml });

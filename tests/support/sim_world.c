@@ -12,6 +12,8 @@
 #include "tests/support/simclock.h"
 
 #define LATENCY_MS 20
+#define COMMIT_MS 10
+#define GATHERED_ROWS_MAX 20000
 #define CRASHED ((const struct error){ ERR_CANCELLED, "the process is dead" })
 
 struct sim_world {
@@ -336,7 +338,8 @@ static bool journal_commit(struct journal *journal, const char *project, const G
         return error_set(err, ERR_FAILED, "the journal's disk is full");
     rows_note_ready(world->sim->cloud, rows);
     commit_gather(world, rows, events);
-    if (!world->sim->gathers_commits)
+    sim_wait(world->sim, COMMIT_MS);
+    if (!world->sim->gathers_commits || world->rows->len > GATHERED_ROWS_MAX)
         store_catch_up(world);
     return true;
 }

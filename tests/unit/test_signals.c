@@ -205,6 +205,18 @@ static void test_a_stuck_cluster_delays_no_other(void)
     ASSERT_FLEET(TWO);
 }
 
+static void test_a_stuck_cluster_delays_no_failover_in_its_region(void)
+{
+    AUTO(sim) sim = sim_new(1);
+    int64_t began_ms = sim->cloud->now_ms;
+
+    sim_lag(&sim->cloud->alpha, SECONDS(10));
+    sim_fault(sim, "* create train/* east-a", ERR_CAPACITY);
+    sim_offer(sim->cloud, "east-a")->behaviour = SIM_NEVER_BOOTS;
+    ASSERT_CONVERGED(sim_apply(sim, TRAIN("nodes: 2") ALPHA("stuck", "nodes: 1")));
+    CU_ASSERT(sim_first(sim, "journal*train=ready*")->time_ms < began_ms + MINUTES(2));
+}
+
 static void test_a_failed_cluster_is_not_tried_again_while_another_waits(void)
 {
     AUTO(sim) sim = sim_new(1);
@@ -266,6 +278,7 @@ const struct test tests[] = {
     { TEST(test_a_run_resumes_at_its_place_in_the_list_of_offers) },
     { TEST(test_an_interrupted_launch_follows_a_changed_file) },
     { TEST(test_a_stuck_cluster_delays_no_other) },
+    { TEST(test_a_stuck_cluster_delays_no_failover_in_its_region) },
     { TEST(test_a_failed_cluster_is_not_tried_again_while_another_waits) },
     { TEST(test_a_second_apply_is_turned_away_while_plan_and_status_work) },
     { TEST(test_a_full_disk_stops_the_run_before_the_next_effect) },
