@@ -26,7 +26,7 @@ def size_text(size: int) -> str:
 
 
 def ours(way: str, pattern: str, block: int, blocks: int) -> float:
-    """GB/s, or microseconds for pingpong."""
+    """GB/s, or for pingpong the median in microseconds."""
     command = [BUILD / "tests/bench/transfer_driver", way, pattern, block, blocks, TRIAL_SECONDS]
     value = float(subprocess.check_output(list(map(str, command)), timeout=60))
     return value if pattern == "pingpong" else value / 1e9
@@ -37,7 +37,7 @@ def ucx_listens() -> bool:
 
 
 def ucx(transports: str, test: str, block: int, count: int) -> float:
-    """GB/s, or microseconds for a latency test."""
+    """GB/s, or for a latency test the median in microseconds."""
     program = [str(RIGS / "transfer/bin/ucx_perftest"), "-p", str(UCX_PORT)]
     env = {"UCX_NET_DEVICES": "lo", "UCX_TLS": transports}
     with subprocess.Popen([*program, "-c", "0"], env=env, stdout=subprocess.DEVNULL) as server:
@@ -49,14 +49,17 @@ def ucx(transports: str, test: str, block: int, count: int) -> float:
         finally:
             server.kill()
     columns = output.splitlines()[-1].split(",")
-    return float(columns[3]) if test.endswith("lat") else float(columns[5]) * MIB / 1e9
+    return float(columns[1]) if test.endswith("lat") else float(columns[5]) * MIB / 1e9
 
 
 def medians(*trials: Callable[[], float]) -> list[float]:
     deadline = time.monotonic() + COMPARISON_SECONDS
     rounds: list[list[float]] = []
     while len(rounds) < (TRIALS_MAX if time.monotonic() < deadline else 3):
-        rounds.append([each() for each in trials])
+        # Each goes first in its turn, since a busy host slows whatever follows a spell of work.
+        first = len(rounds) % len(trials)
+        values = {each: each() for each in trials[first:] + trials[:first]}
+        rounds.append([values[each] for each in trials])
     return [statistics.median(values) for values in zip(*rounds)]
 
 
@@ -91,13 +94,16 @@ def measure_tcp(report: Report) -> None:
                               trial(ucx, "tcp", "ucp_put_bw", 4 * KIB, 15000))
     rate("TCP, unencrypted, 4 KiB x 128", plain, "UCX put", put, times=5)
     rate("TCP with TLS, 4 KiB x 128", tls, "UCX put, unencrypted", put, times=2)
-    for block, blocks in (64 * KIB, 32), (MIB, 4), (16 * MIB, 1):
+    for block, blocks in (64 * KIB, 32), (MIB, 16), (16 * MIB, 1):
         plain, put, bare = medians(trial(ours, "tcp", "scattered", block, blocks),
                                    trial(ucx, "tcp", "ucp_put_bw", block, 400 * MIB // block),
                                    trial(ours, "socket", "scattered", block, blocks))
         work = f"TCP, unencrypted, {size_text(block)} x {blocks}"
         rate(work, plain, "UCX put", put, times=1.5)
         rate(work, plain, "bare socket", bare, times=0.85)
+    plain, bare = medians(trial(ours, "tcp", "scattered", 64 * KIB, 1),
+                          trial(ours, "socket", "scattered", 64 * KIB, 1))
+    rate("TCP, unencrypted, 64 KiB, one at a time", plain, "bare socket", bare)
     plain, tls, put, tagged = medians(trial(ours, "tcp", "pingpong", 8, 1),
                                       trial(ours, "tls", "pingpong", 8, 1),
                                       trial(ucx, "tcp", "ucp_put_lat", 8, 3000),
@@ -125,7 +131,7 @@ def run(report: Report) -> None:
     with loopback_on_cubic():
         report.note(f"TCP rows: gpuprov and the bare socket on cubic, UCX on {congestion_control()}"
                     ". gpuprov writes scattered blocks, and waits for each batch; UCX reuses one "
-                    "buffer. Each end is pinned to a processor.")
+                    "buffer. Each end is pinned to a processor. Latencies are medians.")
         measure_tcp(report)
     report.note("shm rows: both sides copy one block again and again, unmerged, since "
                 "ucx_perftest cannot scatter and the size of the working set decides the speed.")

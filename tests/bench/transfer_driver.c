@@ -5,8 +5,8 @@
  *
  * WAY is tcp, tls, shm, cma, or one of the bounds: socket (one spinning connection, a write for
  * each batch and a byte in answer) and memcpy. PATTERN is scattered, repeated (one block again and
- * again) or pingpong. It prints bytes a second, or for pingpong microseconds one way, and fails
- * unless the last batch arrived intact. The engines have their default settings.
+ * again) or pingpong. It prints bytes a second, or for pingpong the median microseconds one way,
+ * and fails unless the last batch arrived intact. The engines have their default settings.
  */
 #include <arpa/inet.h>
 #include <errno.h>
@@ -237,20 +237,39 @@ static void memcpy_round(struct end *end)
 
 /* Measuring */
 
+static double now_us(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static int compare_doubles(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* The mean time of a round, or for pingpong the median. */
 static double run_for(struct end *end, void (*round)(struct end *), double seconds)
 {
-    int64_t start_us = g_get_monotonic_time(), elapsed_us;
-    uint64_t rounds = 0;
+    g_autoptr(GArray) laps = g_array_new(false, false, sizeof(double));
+    double start_us = now_us(), last_us = start_us;
 
     do {
+        double lap_us;
+
         /* So that the digest is of the last round and of no other. */
         for (size_t i = 0; !job.pingpong && i < (job.repeated ? 1 : job.blocks); i++)
             end->memory[i * job.stride]++;
         round(end);
-        rounds++;
-        elapsed_us = g_get_monotonic_time() - start_us;
-    } while ((double)elapsed_us < seconds * G_USEC_PER_SEC);
-    return (double)elapsed_us / (double)rounds;
+        lap_us = now_us() - last_us;
+        last_us += lap_us;
+        g_array_append_val(laps, lap_us);
+    } while (last_us - start_us < seconds * 1e6);
+    g_array_sort(laps, compare_doubles);
+    return job.pingpong ? g_array_index(laps, double, laps->len / 2)
+                        : (last_us - start_us) / laps->len;
 }
 
 static double measure(struct end *end, void (*round)(struct end *))

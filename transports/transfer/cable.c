@@ -342,7 +342,7 @@ static size_t payload_landed(struct cable *cable, size_t bytes)
 
 static void take_buffered_payload(struct cable *cable)
 {
-    struct iovec part;
+    struct iovec part = { 0 };
     bool whole;
     size_t bytes;
 

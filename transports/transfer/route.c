@@ -118,6 +118,7 @@ static struct route *route_new(struct gpt_peer *peer, unsigned slot, unsigned tw
 {
     struct route *route = g_new0(struct route, 1);
     struct channel *channel = &route->channel;
+    socklen_t local_size = sizeof channel->local_address, peer_size = local_size;
 
     route->slot = slot;
     route->twin_slot = twin_slot;
@@ -125,10 +126,8 @@ static struct route *route_new(struct gpt_peer *peer, unsigned slot, unsigned tw
     channel->peer = peer;
     channel->leads = peer->cable->dials;
     if (!peer->cable->adopted && peer->cable->state == CABLE_OPEN) {
-        getsockname(peer->cable->fd, (struct sockaddr *)&channel->local_address,
-                    &(socklen_t){ sizeof channel->local_address });
-        getpeername(peer->cable->fd, (struct sockaddr *)&channel->peer_address,
-                    &(socklen_t){ sizeof channel->peer_address });
+        getsockname(peer->cable->fd, (struct sockaddr *)&channel->local_address, &local_size);
+        getpeername(peer->cable->fd, (struct sockaddr *)&channel->peer_address, &peer_size);
     }
     for (unsigned i = 0; i < RAILS_MAX; i++) {
         channel->rails[i] = (struct rail){ .depth = 1024,

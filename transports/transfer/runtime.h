@@ -333,7 +333,7 @@ static inline size_t shared_bytes(uint64_t size)
 
 struct gpt_region *region_allocate(struct gpt_engine *engine, const char *name, uint64_t size,
                                    unsigned flags);
-void region_destroy(void *region);
+void region_destroy(void *data);
 bool buffer_copy_out(struct buffer *buffer, uint64_t offset, void *to, size_t size,
                      struct error *err);
 bool buffer_copy_in(struct buffer *buffer, uint64_t offset, const void *from, size_t size,
@@ -367,7 +367,7 @@ bool segment_on_open(struct gpt_peer *peer, const char *body, size_t size);
 bool segment_on_opened(struct gpt_peer *peer, const char *body, size_t size);
 /* Whether the route's transport reaches it. */
 bool segment_attach(struct gpt_segment *segment, struct route *route);
-void segment_destroy(void *segment);
+void segment_destroy(void *data);
 
 /* stage.c */
 #define STAGE_CHUNK_BYTES ((uint64_t)1 << 20)

@@ -32,7 +32,10 @@ bool address_parse(const char *text, int64_t port, struct sockaddr_storage *addr
 /* Both families keep it in the same place. */
 static unsigned address_port(const struct sockaddr_storage *address)
 {
-    return ntohs(((const struct sockaddr_in *)address)->sin_port);
+    struct sockaddr_in v4;
+
+    memcpy(&v4, address, sizeof v4);
+    return ntohs(v4.sin_port);
 }
 
 char *address_text(const struct sockaddr_storage *address)
