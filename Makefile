@@ -137,10 +137,11 @@ sanitize: ## The tests under ASan and UBSan, and those with threads under Thread
 	@$(MAKE) BUILD=$(BUILD)/sanitize SANITIZE=address,undefined CFLAGS='-O1 -g' test
 	@$(MAKE) BUILD=$(BUILD)/races SANITIZE=thread CFLAGS='-O1 -g' test-races
 
-# Without address randomisation, since on recent kernels there is too much of it for the sanitizer.
+# Without address randomisation where that is allowed: recent kernels have too much for TSan.
+FIXED_ADDRESSES = $(shell setarch -R echo setarch -R 2>/dev/null)
 test-races: $(filter $(BUILD)/tests/unit/test_transfer% $(BUILD)/tests/unit/test_sync%,$(UNIT_TESTS))
-	@setarch -R $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_transfer unit
-	@setarch -R $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_sync unit
+	@$(FIXED_ADDRESSES) $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_transfer unit
+	@$(FIXED_ADDRESSES) $(PYTHON) tests/run.py --build $(BUILD) --match unit/test_sync unit
 
 docs: all ## Check the manual and build it as a site
 	@scripts/install-packages docs

@@ -134,5 +134,7 @@ def run(report: Report) -> None:
                     "buffer. Each end is pinned to a processor. Latencies are medians.")
         measure_tcp(report)
     report.note("shm rows: both sides copy one block again and again, unmerged, since "
-                "ucx_perftest cannot scatter and the size of the working set decides the speed.")
+                "ucx_perftest cannot scatter and the size of the working set decides the speed. "
+                "memcpy bounds both. UCX's idle end spins, which slows it where processors share "
+                "a core.")
     measure_shm(report)

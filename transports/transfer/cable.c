@@ -300,20 +300,25 @@ static bool wants_payload(const struct cable *cable)
     return cable->expected_done < cable->expected_count;
 }
 
+static struct iovec span_landing(struct cable *cable, const struct span *span)
+{
+    if (span->memory)
+        return (struct iovec){ span->memory, span->length };
+    return (struct iovec){ bounce_get(&cable->in_bounce) + cable->in_bounced,
+                           MIN(span->length, BOUNCE_BYTES) - cable->in_bounced };
+}
+
 /* Where payload goes next. *whole says whether that is all that is left of it. */
-static size_t scatter(struct cable *cable, struct iovec *parts, size_t count_max, bool *whole)
+static size_t scatter(struct cable *cable, struct iovec *parts, bool *whole)
 {
     const struct span *spans = cable->expected + cable->expected_done;
     size_t left = cable->expected_count - cable->expected_done, count = 0;
 
-    for (; count < MIN(left, count_max) && spans[count].memory; count++)
-        parts[count] = (struct iovec){ spans[count].memory, spans[count].length };
-    *whole = count == left;
-    if (count > 0 || left == 0)
-        return count;
-    parts[0] = (struct iovec){ bounce_get(&cable->in_bounce) + cable->in_bounced,
-                               MIN(spans->length, BOUNCE_BYTES) - cable->in_bounced };
-    return 1;
+    do
+        parts[count] = span_landing(cable, &spans[count]);
+    while (++count < MIN(left, IOV_MAX - 1) && spans[0].memory && spans[count].memory);
+    *whole = count == left && spans[0].memory;
+    return count;
 }
 
 /* Takes note of bytes that were put where scatter() said, and returns how many went beyond. */
@@ -342,12 +347,9 @@ static size_t payload_landed(struct cable *cable, size_t bytes)
 
 static void take_buffered_payload(struct cable *cable)
 {
-    struct iovec part = { 0 };
-    bool whole;
-    size_t bytes;
+    struct iovec part = span_landing(cable, &cable->expected[cable->expected_done]);
+    size_t bytes = MIN(part.iov_len, cable->in_end - cable->in_start);
 
-    scatter(cable, &part, 1, &whole);
-    bytes = MIN(part.iov_len, cable->in_end - cable->in_start);
     memcpy(part.iov_base, cable->in + cable->in_start, bytes);
     cable->in_start += bytes;
     payload_landed(cable, bytes);
@@ -404,7 +406,7 @@ static bool receive_some(struct cable *cable)
     if (cable->state == CABLE_BROKEN)
         return false;
     if (wants_payload(cable))
-        count = scatter(cable, parts, IOV_MAX - 1, &whole);
+        count = scatter(cable, parts, &whole);
     if (whole)
         parts[count++] = make_room(cable, frame_bytes);
     bytes = cable->encrypted ? tls_read(cable->tls, parts, count)
