@@ -89,8 +89,8 @@ def trial(function: Callable[..., float], *arguments: object) -> Callable[[], fl
 
 def measure_tcp(report: Report) -> None:
     rate = functools.partial(report.ratio, unit="GB/s", higher_is_better=True)
-    plain, tls, put = medians(trial(ours, "tcp", "scattered", 4 * KIB, 128),
-                              trial(ours, "tls", "scattered", 4 * KIB, 128),
+    plain, tls, put = medians(trial(ours, "tcp", "overlapped", 4 * KIB, 128),
+                              trial(ours, "tls", "overlapped", 4 * KIB, 128),
                               trial(ucx, "tcp", "ucp_put_bw", 4 * KIB, 15000))
     rate("TCP, unencrypted, 4 KiB x 128", plain, "UCX put", put, times=5)
     rate("TCP with TLS, 4 KiB x 128", tls, "UCX put, unencrypted", put, times=2)
@@ -130,8 +130,9 @@ def measure_shm(report: Report) -> None:
 def run(report: Report) -> None:
     with loopback_on_cubic():
         report.note(f"TCP rows: gpuprov and the bare socket on cubic, UCX on {congestion_control()}"
-                    ". gpuprov writes scattered blocks, and waits for each batch; UCX reuses one "
-                    "buffer. Each end is pinned to a processor. Latencies are medians.")
+                    ". UCX streams from one buffer. gpuprov writes scattered blocks, with two "
+                    "batches under way at 4 KiB and otherwise one, like the bare socket. Each end "
+                    "is pinned to a processor. Latencies are medians.")
         measure_tcp(report)
     report.note("shm rows: both sides copy one block again and again, unmerged, since "
                 "ucx_perftest cannot scatter and the size of the working set decides the speed. "

@@ -4,9 +4,10 @@
  *   transfer_driver WAY PATTERN BLOCK_BYTES BLOCKS SECONDS
  *
  * WAY is tcp, tls, shm, cma, or one of the bounds: socket (one spinning connection, a write for
- * each batch and a byte in answer) and memcpy. PATTERN is scattered, repeated (one block again and
- * again) or pingpong. It prints bytes a second, or for pingpong the median microseconds one way,
- * and fails unless the last batch arrived intact. The engines have their default settings.
+ * each batch and a byte in answer) and memcpy. PATTERN is scattered, overlapped (the same,
+ * with two batches under way), repeated (one block again and again) or pingpong. It prints bytes a
+ * second, or for pingpong the median microseconds one way, and fails unless the last batch arrived
+ * intact. The engines have their default settings.
  */
 #include <arpa/inet.h>
 #include <errno.h>
@@ -31,7 +32,7 @@
 
 static struct {
     const char *way;
-    bool repeated, pingpong;
+    bool overlapped, repeated, pingpong;
     size_t block, blocks, stride, bytes;
     double seconds;
     int side[2]; /* a socket pair for the port and the digest */
@@ -41,7 +42,7 @@ struct end {
     struct gpt_engine *engine;
     struct gpt_peer *peer;
     struct gpt_region *region;
-    struct gpt_batch *batch;
+    struct gpt_batch *batch, *earlier_batch;
     struct gpt_request *requests;
     char *memory, *copy;
     int fd;
@@ -121,6 +122,7 @@ static void end_prepare(struct end *end)
 
     must(segment, "gpt_segment_open");
     end->batch = gpt_batch_new(end->engine, job.blocks);
+    end->earlier_batch = gpt_batch_new(end->engine, job.blocks);
     end->requests = g_new0(struct gpt_request, job.blocks);
     for (size_t i = 0; i < job.blocks; i++)
         end->requests[i] = (struct gpt_request){ .local = end->region,
@@ -130,11 +132,22 @@ static void end_prepare(struct end *end)
                                                  .length = job.block };
 }
 
+static void batch_finish(struct gpt_batch *batch)
+{
+    must(gpt_wait(batch, WAIT_MS) == GPT_OK, "gpt_wait");
+    gpt_batch_reset(batch);
+}
+
 static void engine_round(struct end *end)
 {
-    must(gpt_submit(end->batch, end->requests, job.blocks) == GPT_OK, "gpt_submit");
-    must(gpt_wait(end->batch, WAIT_MS) == GPT_OK, "gpt_wait");
-    gpt_batch_reset(end->batch);
+    struct gpt_batch *batch = end->batch;
+
+    must(gpt_submit(batch, end->requests, job.blocks) == GPT_OK, "gpt_submit");
+    if (job.overlapped) {
+        end->batch = end->earlier_batch;
+        end->earlier_batch = batch;
+    }
+    batch_finish(end->batch);
 }
 
 static void ball_throw(struct end *end, uint64_t ball)
@@ -332,6 +345,7 @@ static double run(struct end *end)
         for (int i = 0; job.pingpong && i < 2; i++) /* connected, and ready */
             gpt_event_free(gpt_receive(end->engine, NULL, WAIT_MS));
         round_us = measure(end, job.pingpong ? pingpong_round : engine_round);
+        batch_finish(end->earlier_batch);
         if (job.pingpong)
             ball_throw(end, LAST_BALL);
         gpt_notify(end->peer, "", 0, WAIT_MS);
@@ -351,6 +365,7 @@ int main(int argc, char **argv)
         return 2;
     }
     job.way = argv[1];
+    job.overlapped = str_equal(argv[2], "overlapped");
     job.repeated = str_equal(argv[2], "repeated");
     job.pingpong = str_equal(argv[2], "pingpong");
     job.block = g_ascii_strtoull(argv[3], NULL, 10);
