@@ -52,9 +52,9 @@ $(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
 
 # The libraries mention these, in code that the agent never runs. A static program cannot have
 # them, so each becomes abort().
-NSS_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo gethostbyname getprotobyname \
-                 getprotobynumber getservbyname
-STATIC := -static -s $(foreach name,$(NSS_FUNCTIONS),-Wl,--wrap=$(name),--defsym=__wrap_$(name)=abort)
+DYNAMIC_FUNCTIONS := getpwuid getpwuid_r getpwnam_r getaddrinfo gethostbyname getprotobyname \
+                     getprotobynumber getservbyname dlopen
+STATIC := -static -s $(foreach name,$(DYNAMIC_FUNCTIONS),-Wl,--wrap=$(name),--defsym=__wrap_$(name)=abort)
 # Nor can it load anything: it has these verbs providers linked in, and no CUDA. Naming their symbols
 # is all that the macro of the same name does in verbs.h, and it lets one libcore.a serve both ways.
 RDMA_STATIC_PROVIDERS := mlx5 mlx4 bnxt_re irdma efa rxe

@@ -2,6 +2,7 @@
  * main.c - gpuprov-agent, the program on each node.
  */
 #include <fcntl.h>
+#include <openssl/crypto.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,13 @@
 
 #define EXIT_USAGE 2
 #define EXIT_NO_AGENT 3
+
+/* A node's OpenSSL configuration may load modules, which a static program cannot. */
+static bool link_main(const char *directory, struct error *err)
+{
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG, NULL);
+    return worker_main(directory, err);
+}
 
 static const struct {
     const char *name;
@@ -26,7 +34,7 @@ static const struct {
     { "probe", lifecycle_probe },
     { "launch", lifecycle_launch },
     { "supervise", lifecycle_supervise },
-    { "link", worker_main },
+    { "link", link_main },
 };
 
 static int usage(FILE *out, int status)

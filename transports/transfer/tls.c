@@ -13,6 +13,9 @@
 #define RECORD_BYTES 16384
 /* Small enough that the peer decrypts one lot while this end encrypts the next. */
 #define SEAL_BYTES (7 * RECORD_BYTES)
+/* RFC 8446, section 5.5, allows AES-GCM about 2^24.5 records under one key. Far fewer cost nothing.
+ */
+#define RECORDS_PER_KEY 65536
 #define READ_AHEAD_BYTES (128 << 10)
 
 struct tls_context {
@@ -25,6 +28,7 @@ struct tls {
     SSL *ssl;
     GByteArray *sealed;
     size_t sent;
+    uint64_t records;
     char *ahead;
     size_t ahead_start, ahead_end;
 };
@@ -224,6 +228,8 @@ static void seal_record(struct tls *tls, const char *data, size_t size)
 {
     size_t written;
 
+    if (size > 0 && ++tls->records % RECORDS_PER_KEY == 0)
+        SSL_key_update(tls->ssl, SSL_KEY_UPDATE_NOT_REQUESTED);
     if (size > 0 && !SSL_write_ex(tls->ssl, data, size, &written))
         cable_break(tls->cable, GPT_UNREACHABLE, "TLS: %s", last_reason());
 }
