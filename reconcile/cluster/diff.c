@@ -37,9 +37,13 @@ struct task *draft_build(struct draft *draft, struct task from)
     return task;
 }
 
-struct task *draft_remove(struct draft *draft, struct task task)
+struct task *draft_remove(struct draft *draft, struct task from)
 {
-    return plan_remove(draft->plan, draft->cluster->record.address, &task);
+    struct task *task = plan_remove(draft->plan, draft->cluster->record.address, &from);
+
+    if (from.record && from.record->type == &node_type)
+        ((struct node *)from.record)->teardown = task;
+    return task;
 }
 
 /* Nothing is made in a node's place until that node is gone. */
@@ -400,7 +404,7 @@ void fleet_diff(void *state, struct plan *plan)
     cost = fleet_cost(fleet);
     cost_merge(&plan->before, &cost);
     EACH(struct node, node, ledger_list(fleet->ledger, &node_type)) {
-        node->task = NULL;
+        node->task = node->teardown = NULL;
         node->replaced = false;
         node_bill(node);
     }

@@ -31,7 +31,7 @@ struct draft {
 /* Fills in what every action on a node has, and refuses one that `protect` forbids. */
 struct action *draft_action(struct draft *draft, const char *address, struct action action);
 struct task *draft_build(struct draft *draft, struct task from);
-struct task *draft_remove(struct draft *draft, struct task task);
+struct task *draft_remove(struct draft *draft, struct task from);
 
 /* growth.c: creates and replacements. */
 void draft_growth(struct draft *draft);

@@ -144,6 +144,7 @@ struct node {
     enum role role;
     struct node *successor;
     struct task *task;       /* the one in the plan that makes its rank ready */
+    struct task *teardown;   /* and the one that removes it */
     bool replaced;           /* the plan replaces it */
     bool gone;               /* no longer counts in its sites */
     int64_t billed_microusd; /* its part of the fleet's spending */

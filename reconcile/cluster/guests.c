@@ -78,9 +78,12 @@ const struct action *node_removal(const struct node *node)
 
 bool node_is_going(const struct node *node)
 {
-    const struct action *removal = node_removal(node);
+    return node->teardown != NULL;
+}
 
-    return removal && !removal->hold;
+bool node_is_parting(const struct node *node)
+{
+    return node->teardown && !node->teardown->outcome && !node->doomed;
 }
 
 void fleet_on_parting(struct fleet *fleet, parting_fn hook, void *guest)

@@ -17,7 +17,7 @@ struct node *fleet_find_node(const struct fleet *fleet, const char *key);
  * After the fleet's diff or observation: the nodes of a cluster, by rank, that have been ready and
  * are to stay. A negative rank is every one. The caller unrefs the array.
  */
-GPtrArray *fleet_hosts(const struct fleet *fleet, const char *cluster, int64_t rank);
+GPtrArray *fleet_hosts(const struct fleet *fleet, const char *name, int64_t rank);
 /* How many nodes the spec gives a cluster, which needs no fleet. 0 if that cannot be told. */
 int64_t cluster_declared_size(const struct registry *registry, const struct spec *spec,
                               const struct cluster_spec *cluster);
@@ -26,6 +26,8 @@ int64_t cluster_declared_size(const struct registry *registry, const struct spec
 const struct action *node_removal(const struct node *node);
 /* Whether there is one, and it is not held. */
 bool node_is_going(const struct node *node);
+/* Whether its teardown has yet to get past the hooks below. */
+bool node_is_parting(const struct node *node);
 
 /* Before a node is deleted. The teardown waits for the children spawned, however they end. */
 typedef void (*parting_fn)(void *guest, struct task *teardown, struct node *node);

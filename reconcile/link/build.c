@@ -15,6 +15,7 @@
 #include "base/text.h"
 
 #define PORT_FIRST 7100
+#define COPYING "its files to be copied"
 #define PARTING_POLL_MS 50
 /* With no rate to prove, a probe need only show that bytes arrive. */
 #define SHORT_PROBE_MS 50
@@ -41,6 +42,7 @@ struct build {
     guint next;           /* the sync that is being restored or run */
     bool reconnect;       /* before that is tried again */
     struct error trouble; /* the first that let the build go on */
+    char progress[96];    /* what the task is waiting for, while it copies */
 };
 
 static const struct error end_is_gone = { ERR_GONE, "one of its ends is gone" };
@@ -106,24 +108,17 @@ static void build_record(const struct build *build, json_object *from, json_obje
         sync_claim(link, sync, build->overwrite && sync_guard(link, sync) == GUARD_ADD_ONLY);
 }
 
-static bool link_awaits_parting(const struct link *link)
-{
-    const struct node *source = end_node(link->links, end_at(link->from, 0));
-    const struct action *removal = source ? node_removal(source) : NULL;
-
-    return removal && removal->task && !removal->task->outcome;
-}
-
 static struct step build_planned(struct task *task)
 {
     const struct build *build = task->data;
     struct link *link = build->link;
+    const struct node *old_source = end_node(link->links, end_at(link->from, 0));
     g_autoptr(json_object) from = ends_wanted(link->links, link->want->from);
     g_autoptr(json_object) to = ends_wanted(link->links, link->want->to);
     g_autofree char *empty = link_end_text(json_length(from) ? link->want->to : link->want->from);
     struct error err = { 0 };
 
-    if (link_awaits_parting(link))
+    if (old_source && node_is_parting(old_source))
         return step_wait("the last sync from its old source", PARTING_POLL_MS);
     if (!json_length(from) || !json_length(to) || json_object_equal(from, to)) {
         error_set(&err, ERR_FAILED, "%s has no node that is ready; apply its cluster first", empty);
@@ -259,14 +254,27 @@ static struct step build_reconnected(struct task *task, struct future *call)
     return step_wait(task->waiting, 0);
 }
 
+static void build_hear_progress(void *arg, const json_object *stats)
+{
+    struct build *build = arg;
+    g_autofree char *done =
+        g_format_size_full(json_get_int(stats, "bytes_done"), G_FORMAT_SIZE_IEC_UNITS);
+    g_autofree char *all =
+        g_format_size_full(json_get_int(stats, "bytes"), G_FORMAT_SIZE_IEC_UNITS);
+
+    g_snprintf(build->progress, sizeof build->progress, COPYING " (%s of %s)", done, all);
+}
+
 static struct step build_run(struct task *task, bool restore, settle_fn settle)
 {
-    const struct build *build = task->data;
-    struct sync_order order = { build->next, .restore = restore };
+    struct build *build = task->data;
+    struct sync_order order = { build->next, .restore = restore, .progress = build_hear_progress,
+                                .arg = build };
 
     if (build->reconnect)
         return build_connect(task, build_reconnected);
-    return step_look(mesh_sync(build->mesh, &order), settle, "its files to be copied");
+    g_strlcpy(build->progress, COPYING, sizeof build->progress);
+    return step_look(mesh_sync(build->mesh, &order), settle, build->progress);
 }
 
 /* Sets err from a call of link_sync, and returns whether to ask again. */

@@ -112,25 +112,48 @@ static const char *count_text(struct plan *plan, int64_t count, const char *noun
     return plan_text(plan, "%" G_GINT64_FORMAT " %s%s", count, noun, count == 1 ? "" : "s");
 }
 
+/* What a sync would do, or an empty text. The caller frees it. */
+static char *work_text(struct plan *plan, const json_object *stats)
+{
+    static const struct {
+        const char *key, *noun, *verb;
+    } counts[] = {
+        { "files_changed", "file", "copy" },
+        { "deleted", "file", "delete" },
+        { "directories_made", "folder", "make" },
+        { "modes_changed", "mode", "set" },
+    };
+    g_autofree char *size =
+        g_format_size_full(json_get_int(stats, "bytes_changed"), G_FORMAT_SIZE_IEC_UNITS);
+    GString *text = g_string_new(NULL);
+
+    for (size_t i = 0; i < G_N_ELEMENTS(counts); i++) {
+        int64_t count = json_get_int(stats, counts[i].key);
+
+        if (count)
+            g_string_append_printf(text, "%s%s to %s", text->len ? ", " : "",
+                                   count_text(plan, count, counts[i].noun), counts[i].verb);
+        if (count && i == 0)
+            g_string_append_printf(text, " (%s)", size);
+    }
+    return g_string_free(text, false);
+}
+
 /* Notes what a dry run found, and returns how much its guard held back. */
 static int64_t draft_dry_run(const struct draft *draft, const struct sync_spec *sync,
                              const struct future *call)
 {
     g_autoptr(json_object) summary = future_value(call) ? sync_summary(future_value(call)) : NULL;
     const json_object *stats = json_get(future_value(call), "stats");
-    int64_t files = json_get_int(stats, "files_changed"), deleted = json_get_int(stats, "deleted");
-    g_autofree char *size =
-        g_format_size_full(json_get_int(stats, "bytes_changed"), G_FORMAT_SIZE_IEC_UNITS);
+    g_autofree char *work = work_text(draft->plan, stats);
     const char *trouble = future_error(call) ? future_error(call)->text : NULL;
 
     if (str_equal(json_get_string(summary, "state"), "failed"))
         trouble = json_get_string(summary, "reason");
     if (trouble)
         note(draft->differences, sync, plan_text(draft->plan, "cannot be compared: %s", trouble));
-    else if (files || deleted)
-        note(draft->differences, sync,
-             plan_text(draft->plan, "%s to copy (%s), %" G_GINT64_FORMAT " to delete",
-                       count_text(draft->plan, files, "file"), size, deleted));
+    else if (*work)
+        note(draft->differences, sync, work);
     return json_get_int(stats, "held_back");
 }
 

@@ -75,9 +75,21 @@ const json_object *pair_sighting(const struct link *link, const struct mesh_pair
     return NULL;
 }
 
+static bool link_is_direct(const struct link *link)
+{
+    EACH(const struct mesh_pair, pair, mesh_pairs(link->mesh)) {
+        const json_object *peer = pair_sighting(link, pair);
+
+        if (!json_get_bool(peer, "connected") || json_get_bool(peer, "relayed"))
+            return false;
+    }
+    return true;
+}
+
 /* The pairs of a relayed link are not expected to be connected between runs. */
 static void link_read_pairs(struct link *link)
 {
+    link->relayed = link->relayed && !link_is_direct(link);
     EACH(const struct mesh_pair, pair, link->relayed ? NULL : mesh_pairs(link->mesh)) {
         const json_object *peer = pair_sighting(link, pair);
         const char *detail = json_get_string(peer, "detail");

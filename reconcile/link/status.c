@@ -90,18 +90,6 @@ static void link_set_condition(const struct link *link, json_object *resource,
     }
 }
 
-/* A link that was relayed is so no longer if every pair has since connected by itself. */
-static bool link_is_relayed(const struct link *link)
-{
-    if (!link->relayed || !link->sightings)
-        return link->relayed;
-    EACH(const struct mesh_pair, pair, mesh_pairs(link->mesh))
-        if (!json_get_bool(pair_sighting(link, pair), "connected") ||
-            json_get_bool(pair_sighting(link, pair), "relayed"))
-            return true;
-    return false;
-}
-
 static void link_set_path(const struct link *link, json_object *resource)
 {
     const json_object *path = link->measured;
@@ -128,7 +116,6 @@ static json_object *link_status(struct link *link)
     const struct link_spec *spec = link_applied(link);
     json_object *resource = json_object_new_object(), *syncs = json_object_new_array();
 
-    link->relayed = link_is_relayed(link);
     for (guint i = 0; spec && i < array_length(spec->sync); i++)
         json_object_array_add(syncs, sync_status(link, spec->sync->pdata[i], i));
     json_set_string(resource, "address", link->record.address);

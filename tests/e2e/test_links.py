@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -90,10 +91,19 @@ class Lifecycle(LinkTest):
         put(self.work(1) / "in", {"stale": b"old", "mine.tmp": b"kept"})
         before = tree(self.work(1)), (self.user.state / "journal.db").read_bytes()
         out = self.user.run("plan", "--detailed-exitcode", status=2).stdout
-        self.assertRegex(out, r"1 file to copy \(2.0.KiB\), 1 to delete")
+        self.assertRegex(out, r"1 file to copy \(2.0.KiB\), 1 file to delete\n")
         self.assertEqual((tree(self.work(1)), (self.user.state / "journal.db").read_bytes()), before)
         self.user.run("apply")
         self.assertEqual(tree(self.work(1) / "in"), {**FILES, "new": b"x" * 2048, "mine.tmp": b"kept"})
+        self.assert_settled()
+
+    def test_a_mode_or_an_empty_folder_is_a_difference(self):
+        self.bring_up({})
+        (self.work(0) / "out/model.bin").chmod(0o700)
+        (self.work(0) / "out/empty").mkdir()
+        self.assertIn("1 folder to make, 1 mode to set", self.user.run("apply").stdout)
+        self.assertEqual((self.work(1) / "in/model.bin").stat().st_mode & 0o777, 0o700)
+        self.assertTrue((self.work(1) / "in/empty").is_dir())
         self.assert_settled()
 
     def test_a_source_waits_until_it_exists_and_must_not_vanish(self):
@@ -191,6 +201,18 @@ class Lifecycle(LinkTest):
         self.user.run("destroy", "--target", "link/ckpt", "--yes")
         self.assertEqual((len(self.ids()), self.ports()), (3, []))
 
+    def test_an_interrupt_in_mid_copy_is_resumed(self):
+        self.bring_up({}, transports="tcp", max_bandwidth="8Mbit")
+        put(self.work(0) / "out", {"large": os.urandom(32 << 20)})
+        with self.user.start("apply", stdout=subprocess.DEVNULL) as process:
+            wait_until(lambda: len(os.listdir(self.work(1) / "in")) > len(FILES), "the copy to begin")
+            process.send_signal(signal.SIGINT)
+            self.assertEqual(process.wait(30), 2)
+        self.assertFalse((self.work(1) / "in/large").exists())
+        self.declare({})
+        self.user.run("apply")
+        self.assertTrue(tree(self.work(1) / "in") == tree(self.work(0) / "out"))
+
     def test_a_kill_in_any_state_is_finished_by_the_next_run(self):
         self.bring_up({})
         for state in "planned", "configuring", "opening", "connecting", "probing", "syncing", "removing":
@@ -272,6 +294,28 @@ class Backups(LinkTest):
         self.assertIn("link/ckpt: last_sync_failed", self.user.run("destroy", "--yes").stderr)
         self.assertEqual((self.ids(), tree(self.backup)), ([], FILES))
 
+    def test_plan_starts_no_agent_here_and_apply_does(self):
+        self.back_up()
+        here = self.user.state / "here"
+        for pid in processes_in(here):
+            os.kill(pid, signal.SIGSTOP)
+        for pid in processes_in(here):
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not processes_in(here), "the agent to end")
+        put(self.work(0) / "out", {"later": b"1"})
+        self.assertEqual(self.user.actions(), [("update", "link/ckpt")])
+        self.assertEqual((self.link("ckpt")["state"], processes_in(here)), ("unreachable", []))
+        self.user.run("apply")
+        self.assertEqual(tree(self.backup), {**FILES, "later": b"1"})
+
+    def test_the_state_directory_is_never_written(self):
+        self.user.state = self.user.directory / "in/state"
+        self.user.env["GPUPROV_HOME"] = str(self.user.state)
+        self.bring_up({}, nodes=1, to="here", cluster={"setup": "mkdir -p out/state; touch out/state/x"})
+        self.assertEqual(sorted(os.listdir(self.user.state.parent)), ["logs", "model.bin", "state"])
+        self.assertFalse((self.user.state / "x").exists())
+        self.assert_settled()
+
     def test_another_source_is_never_restored_over(self):
         self.bring_up({"restore": True}, to="here")
         put(self.work(1) / "out", {"model.bin": b"its own"})
@@ -308,6 +352,25 @@ class Workdir(LinkTest):
         self.user.run("apply")
         self.assertIn("main.py", tree(self.work(0)))
         self.assert_settled()
+
+    def test_it_is_sent_once_in_a_run_even_if_it_changes_meanwhile(self):
+        self.declare(nodes=1, cluster={"workdir": "code", "setup": f"echo new > {self.code}/made"})
+        self.user.run("apply")
+        self.assertNotIn("made", tree(self.work(0)))
+        self.user.run("apply")
+        self.assertIn("made", tree(self.work(0)))
+
+    def test_a_node_that_cannot_take_it_fails_alone_and_is_kept(self):
+        self.declare()
+        self.user.run("apply")
+        put(self.work(1), {"train.py/result": b"mine"})
+        self.declare(cluster={"workdir": "code"})
+        self.assertIn("cluster/dev/1: its workdir could not be sent", self.user.run("apply", status=2).stderr)
+        self.assertEqual(self.states(), {"cluster/dev/0": "ready", "cluster/dev/1": "failed"})
+        self.assertEqual(tree(self.work(1))["train.py/result"], b"mine")
+        shutil.rmtree(self.work(1) / "train.py")
+        self.user.run("apply")
+        self.assertEqual(tree(self.work(1))["train.py"], b"v1")
 
     def test_the_state_directory_is_never_sent(self):
         self.user.state = self.code / "my [state]"

@@ -103,14 +103,15 @@ class LinkedHosts(UserTest):
             host.work = pathlib.Path(self.user.run("exec", f"gpu/{rank}", "--", "pwd").stdout.strip())
         put(self.source.work / "out", SMALL)
 
-    def declare(self, sync, **link):
+    def declare(self, sync, cluster=(), **link):
         rack = {"type": "ssh", "hosts": [host.sshd.logins[0] for host in self.hosts],
                 "key_file": str(self.source.sshd.key_file)}
         links = {} if sync is None else {"ckpt": {
             "from": "gpu/0", "to": "gpu/1", "transports": "tcp", **link,
             "sync": [{"source": "out", "dest": "in", **sync}]}}
         self.user.write(json.dumps({"project": "lab", "providers": {"rack": rack},
-                                    "clusters": {"gpu": {"provider": "rack"}}, "links": links}))
+                                    "clusters": {"gpu": {"provider": "rack", **dict(cluster)}},
+                                    "links": links}))
 
     def partition(self):
         for host in self.hosts:
@@ -211,6 +212,15 @@ class LinkedHosts(UserTest):
         self.assert_equal_trees()
         self.heal()
         wait_until(lambda: not self.link("ckpt")["relayed"], "a direct connection", 120)
+
+    def test_a_workdir_reaches_hosts_that_let_in_only_ssh(self):
+        for host in self.hosts:
+            host.filter(f"tcp dport != {host.sshd.port} drop")
+        put(self.user.directory / "code", {"train.py": b"v1"})
+        self.declare(None, {"workdir": "code", "setup": "cp train.py seen"})
+        self.user.run("apply")
+        self.assertEqual([(host.work / "seen").read_bytes() for host in self.hosts], [b"v1", b"v1"])
+        self.assertEqual([host.ports() for host in self.hosts], [[], []])
 
     def test_an_end_that_is_down_keeps_the_link_and_holds_up_no_other_node(self):
         self.declare({})

@@ -362,6 +362,8 @@ static bool push_finish(struct push *push)
     stats->overwritten += result.overwritten;
     stats->deleted += result.deleted;
     stats->held_back += result.held_back;
+    stats->directories_made += result.directories_made;
+    stats->modes_changed += result.modes_changed;
     if (push->failures.count == 0 && result.failed > 0)
         error_decode((const char *)message->body + sizeof result, push->session->peer,
                      &push->failures.first);

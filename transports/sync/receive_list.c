@@ -163,6 +163,7 @@ bool receive_enter(struct receiver *receiver, const struct record *record)
     if (dir->depth == 1 && found == FOUND_ENTRY && receiver->dest->made)
         found = FOUND_NOTHING;
     receiver->dest->made = false;
+    receiver->result.directories_made += found == FOUND_NOTHING;
     if (found == FOUND_HELD_BACK && receiver->level->state == LEVEL_EXISTING)
         receiver->result.held_back++;
     level_push(receiver, dir, states[found]);
@@ -274,6 +275,8 @@ bool receive_file(struct receiver *receiver, const struct record *record)
     bool with_part = level->state == LEVEL_EXISTING && receive_resumes(receiver, record) &&
                      !request->dry_run && !(exists && request->add_only);
 
+    receiver->result.modes_changed += exists && !request->add_only && S_ISREG(status.st_mode) &&
+                                      (status.st_mode & ALLPERMS) != receive_file_mode(record);
     level->written = true;
     if (level->names)
         sweep_spare(receiver, temp_name_part(record->name).text);

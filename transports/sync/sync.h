@@ -35,6 +35,8 @@ struct sync_stats {
     int64_t held_back;     /* what add_only did not overwrite or delete */
     int64_t skipped;       /* sockets, pipes and devices */
     int64_t failed;        /* entries that could not be copied; the error names the first */
+    int64_t directories_made;
+    int64_t modes_changed; /* of existing files */
     bool listed;           /* `files` and `bytes` grow until this is set */
     bool is_directory;     /* the source is one */
 };

@@ -63,7 +63,7 @@ struct wire_frame {
 };
 
 struct wire_result {
-    int64_t files_changed, overwritten, deleted, held_back, failed;
+    int64_t files_changed, overwritten, deleted, held_back, failed, directories_made, modes_changed;
 };
 
 enum record_type {

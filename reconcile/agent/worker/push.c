@@ -21,10 +21,13 @@ struct push {
 
 #define COUNT(name) .key = #name, .offset = offsetof(struct sync_stats, name)
 static const struct member counts[] = {
-    { COUNT(files) },       { COUNT(bytes) },         { COUNT(directories) },
-    { COUNT(bytes_done) },  { COUNT(files_changed) }, { COUNT(bytes_changed) },
-    { COUNT(overwritten) }, { COUNT(deleted) },       { COUNT(held_back) },
-    { COUNT(skipped) },     { COUNT(failed) },        { 0 },
+    { COUNT(files) },         { COUNT(bytes) },
+    { COUNT(directories) },   { COUNT(bytes_done) },
+    { COUNT(files_changed) }, { COUNT(bytes_changed) },
+    { COUNT(overwritten) },   { COUNT(deleted) },
+    { COUNT(held_back) },     { COUNT(skipped) },
+    { COUNT(failed) },        { COUNT(directories_made) },
+    { COUNT(modes_changed) }, { 0 },
 };
 
 json_object *stats_to_json(const struct sync_stats *stats)
