@@ -93,6 +93,7 @@ class Race:
         return {
             OURS: [BUILD / "gpuprov", "cp", "--transport", "tcp", source, f"box:{dest}/"],
             "rsync": ["rsync", "-a", "--inplace", "-e", ssh, source, f"peer:{dest}/"],
+            "rsync without --inplace": ["rsync", "-a", "-e", ssh, source, f"peer:{dest}/"],
             "scp": ["scp", "-F", "ssh", "-qr", source, f"peer:{dest}/"],
             "tar over ssh": ["sh", "-c", f'tar -b 512 -C "$0" -c "$1" | {ssh} peer "$2"',
                              source.parent, source.name, tar_there],
@@ -119,7 +120,7 @@ class Race:
         return seconds
 
     def rounds(self, peers, source, before=lambda: None, keep=False, patience=120):
-        """Median seconds by name. Only the two fastest peers of the first round run again."""
+        """Median seconds by name. Only the fastest peer of the first round runs again."""
         times, running = {name: [] for name in (OURS, *peers)}, [OURS, *peers]
         for _ in range(ROUNDS):
             before()
@@ -128,13 +129,15 @@ class Race:
                 if not keep:
                     shutil.rmtree(self.dest(name), ignore_errors=True)
             finished = sorted((name for name in running[1:] if None not in times[name]), key=times.get)
-            running = [OURS, *finished[:2]]
+            running = [OURS, *finished[:1]]
         return {name: None if None in each else statistics.median(each) for name, each in times.items()}
 
-    def seed(self, source):
+    def seed(self, peers, source):
         shutil.rmtree(self.top / "copies", ignore_errors=True)
-        for name in (OURS, "rsync"):
-            self.time(name, source, 120)
+        self.time(OURS, source, 120)
+        for name in peers:
+            self.dest(name).mkdir()
+            subprocess.run(["cp", "-a", source, self.dest(name)], check=True)
 
 
 def report_race(report, work, times):
@@ -148,6 +151,7 @@ def report_race(report, work, times):
 
 
 PEERS = ["rsync", "scp", "tar over ssh", "rclone"]
+RSYNCS = ["rsync", "rsync without --inplace"]  # The second, like gpuprov, replaces a file whole.
 
 
 def large_file(report, race):
@@ -167,8 +171,10 @@ def changed_file(report, race):
                 file.write(random.randbytes(MIB))
 
     write_random(source, LARGE_MIB)
-    race.seed(source)
-    report_race(report, "Again, after 1% of it changed", race.rounds(["rsync"], source, change, keep=True))
+    race.seed(RSYNCS, source)
+    times = race.rounds(RSYNCS, source, change, keep=True)
+    report_race(report, "Again, after 1% of it changed", times)
+    race.time("rsync", source, 120)  # in case it sat the last rounds out
     report_race(report, "Again, after no change", race.rounds(["rsync"], source, keep=True))
     shutil.rmtree(race.top / "copies")
     source.unlink()
@@ -182,7 +188,7 @@ def small_files(report, race):
         path.write_bytes(random.randbytes(4096))
     report_race(report, "`cp` of 20,000 files of 4 KiB",
                 race.rounds(PEERS, source, patience=SMALL_PATIENCE_SECONDS))
-    race.seed(source)
+    race.seed(["rsync"], source)
     report_race(report, "The same files again, after no change", race.rounds(["rsync"], source, keep=True))
 
 
@@ -192,8 +198,8 @@ def races(report, *which):
         with applied({"providers": {"rack": rack}, "clusters": {"box": {"provider": "rack"}}}) as user:
             for each in which:
                 each(report, Race(sshd, user, pathlib.Path(top)))
-    report.note(f"Copies are medians of {ROUNDS}; peers slower than the best two ran once. The peers use "
-                "AES-128-GCM and write in place, and rclone checks no hash. The 1% is "
+    report.note(f"Copies are medians of {ROUNDS}; all peers but the fastest ran once. The peers use "
+                "AES-128-GCM and write in place unless it says so, and rclone checks no hash. The 1% is "
                 f"{CHANGES} runs of 1 MiB at random offsets.")
 
 

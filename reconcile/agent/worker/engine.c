@@ -102,7 +102,7 @@ static bool peers_set(struct worker *worker, const json_object *config, struct e
 
     g_checksum_update(sum, (const guchar *)"workers ", -1);
     g_checksum_update(sum, (const guchar *)(secret ? secret : ""), -1);
-    g_checksum_get_digest(sum, worker->key, &(gsize){ sizeof worker->key });
+    g_checksum_get_digest(sum, worker->key, &(gsize){ GPT_KEY_BYTES });
     EACH_JSON(peer, peers) {
         if (!peer_set(worker, peer, rekeyed, err))
             return false;

@@ -317,7 +317,7 @@ static json_object *run_outcome(const struct run *run, bool *failed)
 
 static void run_set_restoring(const struct run *run, bool restoring)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&run->worker->lock);
+    SYNCS_LOCKED(run->worker);
 
     if (run->mode == RUN_RESTORE && run->begun)
         run->sync->restoring = restoring;

@@ -37,7 +37,7 @@ static char *copy_guess(const struct sync *sync)
 
 char *sync_path(struct sync *sync, bool of_source)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&sync->worker->lock);
+    SYNCS_LOCKED(sync->worker);
 
     if (of_source)
         return path_resolve(sync->worker, sync->source);
@@ -91,7 +91,7 @@ static char *hook_admit(void *data, const struct sync_request *request, struct e
 {
     struct worker *worker = data;
     g_autoptr(json_object) tag = json_parse(request->tag, -1, err);
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&worker->lock);
+    SYNCS_LOCKED(worker);
     struct sync *sync = sync_find(worker, json_get_string(tag, "sync"));
     bool restore = json_get_bool(tag, "restore");
 
@@ -111,7 +111,7 @@ static void hook_finished(void *data, const struct sync_request *request, const 
     struct worker *worker = data;
     struct error ignored;
     g_autoptr(json_object) tag = json_parse(request->tag, -1, &ignored);
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&worker->lock);
+    SYNCS_LOCKED(worker);
     struct sync *sync = sync_find(worker, json_get_string(tag, "sync"));
 
     if (sync && !err && !request->dry_run)

@@ -33,6 +33,10 @@ struct worker {
     GPtrArray *syncs;
 };
 
+/* Holds the worker's lock to the end of the block. */
+#define SYNCS_LOCKED(worker)                                                                       \
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&(worker)->lock)
+
 struct peer {
     char *name, *address;
     int64_t port;
