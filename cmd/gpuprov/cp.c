@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "cmd/gpuprov/remote.h"
 #include "cmd/gpuprov/terminal.h"
+#include "reconcile/cluster/workdir.h"
 #include "reconcile/link/endpoint.h"
 
 #define BAR_CELLS 24
@@ -98,6 +99,18 @@ static bool operands_find(struct operand *source, struct operand *dest, const st
                          endpoint_name(source->endpoints->pdata[0]), source->path);
     operand_spare_source(dest, source);
     return true;
+}
+
+/* The top of the copy on this machine, if that is an end and the top could exist already. */
+static char *local_top(const struct operand *source, const struct operand *dest)
+{
+    g_autofree char *name = g_path_get_basename(source->path);
+
+    if (!source->address)
+        return g_strdup(source->path);
+    if (dest->address)
+        return NULL;
+    return g_build_filename(dest->path, str_equal(name, "..") ? NULL : name, NULL);
 }
 
 /* What the user sees */
@@ -203,6 +216,8 @@ static int cp_copy(struct session *session, const struct operand *source,
     struct sync_order order = { .progress = terminal_is_live(stderr) ? bar_draw : NULL, &bar };
     g_autoptr(GPtrArray) patterns = g_ptr_array_new();
     struct mesh_sync sync = { source->path, dest->path, patterns, delete_extra, .like_cp = true };
+    g_autofree char *top = local_top(source, dest);
+    g_autofree char *state = top ? state_pattern(session->engine, top) : NULL;
     AUTO(future) copy = NULL;
     struct error err = { 0 };
     guint served = 0;
@@ -210,6 +225,8 @@ static int cp_copy(struct session *session, const struct operand *source,
 
     for (char **pattern = excludes; pattern && *pattern; pattern++)
         g_ptr_array_add(patterns, *pattern);
+    if (state)
+        g_ptr_array_add(patterns, state);
     copy = endpoint_copy(source->endpoints->pdata[0], dest->endpoints, &sync, transport, &order);
     future_wait(copy, &err);
     if (bar.shown)

@@ -39,9 +39,10 @@ static char *path_beneath(const char *inner, const char *outer)
     return g_strdup(real_inner + (str_equal(real_outer, "/") ? 0 : strlen(real_outer)));
 }
 
-char *state_pattern(const struct engine *engine, const char *path)
+/* The .gitignore pattern for `inner` in a copy of `outer`. NULL if it is not within. */
+static char *path_pattern(const char *inner, const char *outer)
 {
-    g_autofree char *rest = path_beneath(engine->options.world->home, path);
+    g_autofree char *rest = path_beneath(inner, outer);
     GString *pattern;
 
     if (!rest)
@@ -53,6 +54,31 @@ char *state_pattern(const struct engine *engine, const char *path)
         g_string_append_c(pattern, *c == '\n' ? '?' : *c);
     }
     return g_string_free(pattern, false);
+}
+
+char *state_pattern(const struct engine *engine, const char *path)
+{
+    return path_pattern(engine->options.world->home, path);
+}
+
+/* One pattern a line. A backup of the cluster's own files would overwrite its newer originals. */
+static char *workdir_excludes(const struct cluster *cluster)
+{
+    const struct engine *engine = cluster->fleet->engine;
+    g_autofree char *state = state_pattern(engine, cluster->want->workdir);
+    GString *lines = g_string_new(state);
+
+    EACH(const struct link_spec, link, spec_entries(engine->options.spec, &link_section)) {
+        if (link->to->cluster || !str_equal(link->from->cluster, cluster->want->head.name))
+            continue;
+        EACH(const struct sync_spec, sync, link->sync) {
+            g_autofree char *pattern = path_pattern(sync->dest, cluster->want->workdir);
+
+            if (pattern && !str_equal(pattern, "/*"))
+                g_string_append_printf(lines, "\n%s", pattern);
+        }
+    }
+    return g_string_free(lines, false);
 }
 
 void workdir_check(struct spec *spec, const struct cluster_spec *cluster)
@@ -74,10 +100,10 @@ void cluster_read_workdir(struct cluster *cluster)
 {
     const struct engine *engine = cluster->fleet->engine;
     const char *path = cluster->want ? cluster->want->workdir : NULL;
-    g_autofree char *state = path ? state_pattern(engine, path) : NULL;
+    g_autofree char *excludes = path ? workdir_excludes(cluster) : NULL;
 
     if (path && engine_targets(engine, cluster->record.address, true))
-        cluster->workdir = tree_fingerprint(path, state);
+        cluster->workdir = tree_fingerprint(path, excludes);
 }
 
 bool node_lacks_workdir(const struct node *node)
@@ -135,13 +161,14 @@ static void batch_send(struct workdir_batch *batch)
     const struct engine *engine = cluster->fleet->engine;
     AUTO(endpoint) here = endpoint_here(engine);
     g_autoptr(GPtrArray) nodes = endpoints_of_nodes(batch->nodes);
-    g_autoptr(GPtrArray) excludes = g_ptr_array_new_with_free_func(g_free);
-    char *state = state_pattern(engine, cluster->want->workdir);
+    g_autoptr(GPtrArray) excludes = g_ptr_array_new();
+    g_autofree char *lines = workdir_excludes(cluster);
+    g_auto(GStrv) patterns = g_strsplit(lines, "\n", -1);
     struct mesh_sync sync = { cluster->want->workdir, ".", excludes, .gitignore = true };
     AUTO(future) copy = NULL;
 
-    if (state)
-        g_ptr_array_add(excludes, state);
+    for (char **pattern = patterns; *pattern; pattern++)
+        g_ptr_array_add(excludes, *pattern);
     cluster->workdir_batch = NULL;
     copy = endpoint_copy(here, nodes, &sync, NULL, NULL);
     future_then(copy, batch_finish, batch);

@@ -5,25 +5,48 @@
  * write it unseen.
  * 2. Another source takes it over only by a restore or by approval. Until then it may only add.
  * 3. This is kept by the dest, so it holds when a link is renamed, or destroyed and made again.
+ * 4. A dest that is new, and lies within or around another's copy, is guarded as that is.
  */
 #include "reconcile/link/links.h"
+
+#include <string.h>
 
 static char *backup_key(const char *holder, const struct sync_spec *sync)
 {
     return g_strjoin(":", holder, sync->dest, NULL);
 }
 
+static const struct backup *backup_find(const struct link *link, const char *holder,
+                                        const struct sync_spec *sync)
+{
+    g_autofree char *key = backup_key(holder, sync);
+
+    return ledger_find(link->links->ledger, &backup_type, key);
+}
+
+static bool backup_overlaps(const struct backup *backup, const char *holder, const char *dest)
+{
+    const char *path = backup->record.key + strlen(backup->holder) + 1;
+
+    return str_equal(backup->holder, holder) &&
+           (path_within(path, dest) || path_within(dest, path));
+}
+
 /* The end whose copy the holder has, if that is not the link's source. */
 static const char *backup_stranger(const struct link *link, const char *holder,
                                    const struct sync_spec *sync)
 {
-    g_autofree char *key = backup_key(holder, sync);
-    const struct backup *backup = ledger_find(link->links->ledger, &backup_type, key);
+    const struct backup *own = backup_find(link, holder, sync);
     const char *source = end_at(link->from, 0);
 
-    return backup && !str_equal(backup->source, source) && !str_equal(holder, source)
-               ? backup->source
-               : NULL;
+    if (str_equal(holder, source))
+        return NULL;
+    if (own)
+        return str_equal(own->source, source) ? NULL : own->source;
+    EACH(const struct backup, backup, ledger_list(link->links->ledger, &backup_type))
+        if (!str_equal(backup->source, source) && backup_overlaps(backup, holder, sync->dest))
+            return backup->source;
+    return NULL;
 }
 
 enum guard sync_guard(const struct link *link, const struct sync_spec *sync)
@@ -37,7 +60,9 @@ enum guard sync_guard(const struct link *link, const struct sync_spec *sync)
 
         /* A link that was only pointed at another node must not overwrite that node's files. */
         if (stranger)
-            return sync->restore && succeeds ? GUARD_RESTORE : GUARD_ADD_ONLY;
+            return sync->restore && succeeds && backup_find(link, end_at(link->to, i), sync)
+                       ? GUARD_RESTORE
+                       : GUARD_ADD_ONLY;
     }
     return GUARD_NONE;
 }

@@ -78,6 +78,19 @@ class Local(CopyTest):
         self.assertEqual((stats["files"], stats["files_changed"], stats["deleted"]), (1, 0, 1))
         self.assertEqual(set(read_tree(self.work[0] / "data")), {"a", "kept.log"})
 
+    def test_the_state_directory_is_neither_sent_nor_deleted(self):
+        self.user.state = self.user.directory / "code/state"
+        self.user.env["GPUPROV_HOME"] = str(self.user.state)
+        self.start_nodes(1)
+        write_tree(self.here / "code", {"a": b"1"})
+        self.user.run("cp", "code", "train:")
+        self.assertEqual(read_tree(self.work[0]), {"code/a": b"1"})
+        write_tree(self.here / "other/code", {"state/journal.db": b"not one", "b": b"2"})
+        for source, dest in (f"{self.here}/other/code", "."), (f"{self.here}/other/code/.", "code"):
+            self.user.run("cp", "--delete", f"train/0:{source}", dest)
+            self.assertEqual(sorted(os.listdir(self.here / "code")), ["b", "state"])
+            self.assert_settled()
+
     def test_nodes_relay_so_the_source_sends_one_copy(self):
         self.start_nodes(5)
         files = {"weights": random.randbytes(4 * MIB), **TREE}

@@ -25,6 +25,20 @@ class Hosts(UserTest):
         return sorted(str(path.relative_to(self.sshd.home)) for path in self.sshd.home.rglob("*")
                       if path.name != ".ssh")
 
+    def test_no_copy_empties_the_home_or_the_agents_directory(self):
+        home = self.sshd.home
+        (home / "thesis.tex").write_text("mine")
+        (self.user.directory / home.name).mkdir()
+        self.declare({"nodes": 1})
+        self.user.run("apply")
+        for source, dest in [(f"{home.name}/.", home), (home.name, home.parent),
+                             (f"{home.name}/.", "~/.gpuprov")]:
+            self.assertIn("name a folder of its own", self.user.run(
+                "cp", "--delete", source, f"gpu:{dest}", status=2, seconds=20).stderr)
+        self.user.run("cp", "--delete", home.name, "gpu:~/")
+        self.assertEqual((home / "thesis.tex").read_text(), "mine")
+        self.assert_settled()
+
     def test_apply_grow_shrink_drift_destroy(self):
         (self.sshd.home / "thesis.tex").write_text("mine")
         self.declare({"nodes": 2, "setup": "echo $GPUPROV_NODE_RANK > rank"})

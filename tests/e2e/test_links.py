@@ -268,6 +268,25 @@ class Backups(LinkTest):
         self.user.run("apply")
         self.assertEqual(tree(self.backup), FILES)
 
+    def test_a_slow_last_sync_ends_before_the_link_turns_to_the_replacement(self):
+        self.bring_up({"restore": True}, transports=["tcp"], max_bandwidth="16Mbit")
+        last = {"last": os.urandom(2 << 20)}
+        put(self.work(0) / "out", last)
+        self.assertIn("last_sync_done", self.user.run("apply", "--yes", "--replace", "dev/0").stderr)
+        self.assertEqual(tree(self.work(0) / "out"), {**FILES, **last})
+
+    def test_a_dest_within_or_around_the_backup_is_guarded_too(self):
+        self.bring_up({"dest": "in/a"}, nodes=1, to="here", cluster=self.CLUSTER)
+        shutil.rmtree(self.work(0).parent)
+        for dest in "in/a/logs", "in":
+            self.declare({"dest": dest, "delete": True, "restore": True}, nodes=1, to="here",
+                         cluster=self.CLUSTER)
+            self.assertIn("--approve link", self.user.run("apply", status=2).stderr)
+            self.assertLessEqual(FILES.items(), tree(self.user.directory / "in/a").items())
+        self.user.run("apply", "--approve", "link")
+        self.assertEqual(tree(self.user.directory / "in"), {"model.bin": b"empty\n"})
+        self.assert_settled()
+
     def test_destroy_from_the_journal_syncs_last_and_a_new_project_restores(self):
         self.back_up(restore=True)
         put(self.work(0) / "out", {"last": b"step"})
@@ -381,6 +400,15 @@ class Workdir(LinkTest):
         self.assertEqual(sorted(tree(self.work(1))),
                          [".gitignore", "in/.gitignore", "in/train.py", "train.py"])
         self.assert_settled()
+
+    def test_a_backup_within_it_is_not_sent_back_over_its_source(self):
+        self.bring_up({"dest": "code/out"}, nodes=1, to="here", cluster={"workdir": "code"})
+        self.assert_settled()
+        put(self.work(0) / "out", {"model.bin": b"newer"})
+        put(self.code, {"train.py": b"v22"})
+        self.user.run("apply", "--target", "dev")
+        self.assertEqual((self.work(0) / "train.py").read_bytes(), b"v22")
+        self.assertEqual((self.work(0) / "out/model.bin").read_bytes(), b"newer")
 
     def test_one_that_is_missing_or_holds_home_is_refused(self):
         (self.user.directory / "link").symlink_to(self.user.directory)

@@ -162,6 +162,7 @@ static char *receive_admit(struct receiver *receiver, const struct opening *open
     receiver->request = (struct sync_request){
         .peer = session->peer,
         .dest = opening->dest,
+        .name = flags & OPEN_LIKE_CP ? opening->source_name : "",
         .tag = opening->tag,
         .delete_extra = flags & OPEN_DELETE,
         .dry_run = flags & OPEN_DRY_RUN,

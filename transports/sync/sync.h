@@ -67,7 +67,8 @@ struct sync_options {
 struct sync_request {
     struct gpt_peer *peer;
     const char *dest;
-    const char *tag; /* never NULL */
+    const char *name; /* of the copy within a dest that is a directory; empty if it is dest */
+    const char *tag;  /* never NULL */
     bool delete_extra, dry_run, add_only;
 };
 

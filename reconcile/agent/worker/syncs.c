@@ -4,6 +4,7 @@
  * A peer's push names a sync, and is held to what this end was told about it. The path that the
  * peer gives is never used.
  */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
@@ -87,6 +88,29 @@ static bool sync_admits(const struct sync *sync, const struct sync_request *requ
                                 (request->add_only || !json_get_bool(sync->config, "add_only")));
 }
 
+/* Whether `inner` is beneath `outer`, which has no links in it, or with `or_is` the same. */
+static bool path_holds(const char *outer, const char *inner, bool or_is)
+{
+    g_autofree char *real = inner ? realpath(inner, NULL) : NULL;
+    g_autofree char *prefix = g_build_filename(outer, "/", NULL);
+
+    return real && (g_str_has_prefix(real, prefix) || (or_is && str_equal(real, outer)));
+}
+
+/* Only this end can tell what a path leads to, so a spec's check cannot refuse all of these. */
+static bool dest_may_be_emptied(const struct worker *worker, const char *dest, const char *name,
+                                struct error *err)
+{
+    g_autofree char *top = g_build_filename(dest, name, NULL);
+    g_autofree char *real = realpath(top, NULL);
+    bool home = real && path_holds(real, g_getenv("HOME"), true);
+    bool agent = real && !str_equal(worker->self, "here") && path_holds(real, worker->work, false);
+
+    return (!home && !agent) ||
+           error_set(err, ERR_INVALID, "deleting in %s would empty %s; name a folder of its own",
+                     real, home ? "the home directory" : "the agent's directory");
+}
+
 static char *hook_admit(void *data, const struct sync_request *request, struct error *err)
 {
     struct worker *worker = data;
@@ -94,6 +118,7 @@ static char *hook_admit(void *data, const struct sync_request *request, struct e
     SYNCS_LOCKED(worker);
     struct sync *sync = sync_find(worker, json_get_string(tag, "sync"));
     bool restore = json_get_bool(tag, "restore");
+    g_autofree char *path = NULL;
 
     if (!sync || !sync_admits(sync, request, restore)) {
         error_set(err, ERR_INVALID, "no sync of the link on %s lets %s write %s in that way",
@@ -102,7 +127,11 @@ static char *hook_admit(void *data, const struct sync_request *request, struct e
     }
     if (json_get_bool(tag, "again") && sync->landing && !restore)
         return g_strdup(sync->landing);
-    return path_resolve(worker, restore ? sync->source : sync->dest);
+    path = path_resolve(worker, restore ? sync->source : sync->dest);
+    if (request->delete_extra && !request->dry_run &&
+        !dest_may_be_emptied(worker, path, request->name, err))
+        return NULL;
+    return g_steal_pointer(&path);
 }
 
 static void hook_finished(void *data, const struct sync_request *request, const char *path,
