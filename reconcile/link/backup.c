@@ -67,6 +67,22 @@ enum guard sync_guard(const struct link *link, const struct sync_spec *sync)
     return GUARD_NONE;
 }
 
+json_object *sync_keepers(const struct link *link, const struct sync_spec *sync)
+{
+    json_object *names = json_object_new_array();
+
+    for (size_t i = 0; i < json_length(link->to); i++) {
+        const char *holder = end_at(link->to, i);
+        AUTO(endpoint) endpoint = NULL;
+
+        if (!end_exists(link->links, holder) || !backup_stranger(link, holder, sync))
+            continue;
+        endpoint = end_endpoint(link->links, holder);
+        json_object_array_add(names, json_object_new_string(endpoint_name(endpoint)));
+    }
+    return names;
+}
+
 void sync_claim(struct link *link, const struct sync_spec *sync, bool all)
 {
     const char *source = end_at(link->from, 0);

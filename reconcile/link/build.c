@@ -268,8 +268,10 @@ static void build_hear_progress(void *arg, const json_object *stats)
 static struct step build_run(struct task *task, bool restore, settle_fn settle)
 {
     struct build *build = task->data;
+    g_autoptr(json_object) keepers =
+        restore ? sync_keepers(build->link, build_next_restore(build)) : NULL;
     struct sync_order order = { build->next, .restore = restore, .progress = build_hear_progress,
-                                .arg = build };
+                                .arg = build, .only = keepers };
 
     if (build->reconnect)
         return build_connect(task, build_reconnected);

@@ -110,6 +110,7 @@ struct sync_order {
     /* Optional: `stats` summed over the destinations, about ten times a second. */
     void (*progress)(void *arg, const json_object *stats);
     void *arg;
+    json_object *only; /* optional: the names of the destinations that take part */
 };
 
 /* Gives the result of link_sync, even where the source is missing or a destination has failed. */

@@ -101,6 +101,8 @@ enum guard {
 };
 
 enum guard sync_guard(const struct link *link, const struct sync_spec *sync);
+/* The names of the destinations that hold an earlier source's copy. The caller puts the array. */
+json_object *sync_keepers(const struct link *link, const struct sync_spec *sync);
 /* Records the dests as copies of the link's source: those that hold no other, or `all`. */
 void sync_claim(struct link *link, const struct sync_spec *sync, bool all);
 /* Forgets the copies that went with their nodes. */

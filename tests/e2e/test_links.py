@@ -275,6 +275,13 @@ class Backups(LinkTest):
         self.assertIn("last_sync_done", self.user.run("apply", "--yes", "--replace", "dev/0").stderr)
         self.assertEqual(tree(self.work(0) / "out"), {**FILES, **last})
 
+    def test_a_destination_that_is_new_is_not_restored_from(self):
+        self.bring_up({"restore": True, "delete": True}, nodes=3, to="dev", cluster={"setup": "mkdir in"})
+        for work in self.work(0), self.work(1):
+            shutil.rmtree(work.parent)
+        self.user.run("apply")
+        self.assertEqual([tree(self.work(0) / "out"), tree(self.work(2) / "in")], [FILES, FILES])
+
     def test_a_dest_within_or_around_the_backup_is_guarded_too(self):
         self.bring_up({"dest": "in/a"}, nodes=1, to="here", cluster=self.CLUSTER)
         shutil.rmtree(self.work(0).parent)

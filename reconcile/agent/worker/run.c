@@ -47,6 +47,7 @@ struct run {
     struct worker *worker;
     enum run_mode mode;
     struct rpc_request *request;
+    json_object *to; /* the names of its destinations */
     bool begun;
     GPtrArray *legs;
     unsigned pushes; /* from the source, under way */
@@ -334,6 +335,7 @@ static void run_free(struct run *run)
     g_ptr_array_remove(run->sync->runs, run);
     EACH(struct run, other, run->sync->runs)
         run_wake(other);
+    json_object_put(run->to);
     g_ptr_array_unref(run->legs);
     g_free(run);
 }
@@ -370,7 +372,7 @@ static void run_begin(struct run *run)
     run->begun = true;
     run->began_ms = run->told_ms = run_now_ms(run);
     run_set_restoring(run, true);
-    EACH_JSON(to, run->missing.kind ? NULL : json_get(run->sync->config, "to")) {
+    EACH_JSON(to, run->missing.kind ? NULL : run->to) {
         struct leg *leg = g_new0(struct leg, 1);
 
         leg->name = g_strdup(json_object_get_string(to));
@@ -414,11 +416,16 @@ static void run_gone(void *run)
     run_free(run);
 }
 
-void run_queue(struct sync *sync, enum run_mode mode, struct rpc_request *request)
+void run_queue(struct sync *sync, enum run_mode mode, json_object *only,
+               struct rpc_request *request)
 {
     struct run *run = g_new(struct run, 1);
 
-    *run = (struct run){ sync, sync->worker, mode, request,
+    *run = (struct run){ sync,
+                         sync->worker,
+                         mode,
+                         request,
+                         .to = json_object_get(only ? only : json_get(sync->config, "to")),
                          .legs = g_ptr_array_new_with_free_func(leg_free) };
     g_ptr_array_add(sync->runs, run);
     if (request)

@@ -160,7 +160,7 @@ static void sync_due(void *arg)
     struct sync *sync = arg;
 
     sync->next = NULL;
-    run_queue(sync, RUN_REAL, NULL);
+    run_queue(sync, RUN_REAL, NULL, NULL);
 }
 
 /* After `every`, or after delay_ms if that is sooner. */
@@ -283,6 +283,7 @@ bool worker_sync(struct worker *worker, struct rpc_request *request, json_object
     int64_t index = json_get_int(params, "index");
     struct sync *sync = array_at(worker->syncs, CLAMP(index, -1, G_MAXINT));
     bool dry_run = json_get_bool(params, "dry_run"), restore = json_get_bool(params, "restore");
+    json_object *only = json_get(params, "only");
 
     if (!sync)
         return error_set(err, ERR_INVALID, "the link has no sync number %" G_GINT64_FORMAT, index);
@@ -290,6 +291,9 @@ bool worker_sync(struct worker *worker, struct rpc_request *request, json_object
         return error_set(err, ERR_INVALID, "that sync is run by its source, %s", sync->from);
     if (dry_run && restore)
         return error_set(err, ERR_INVALID, "a restore has no dry run");
-    run_queue(sync, restore ? RUN_RESTORE : dry_run ? RUN_DRY : RUN_REAL, request);
+    EACH_JSON(name, only)
+        if (!sync_goes_to(sync, json_object_get_string(name)))
+            return error_set(err, ERR_INVALID, "that sync does not go to %s", json_text(name));
+    run_queue(sync, restore ? RUN_RESTORE : dry_run ? RUN_DRY : RUN_REAL, only, request);
     return true;
 }

@@ -129,7 +129,9 @@ enum run_mode {
 };
 
 /* The request may be NULL. */
-void run_queue(struct sync *sync, enum run_mode mode, struct rpc_request *request);
+/* `only` names the destinations that take part; NULL is all. */
+void run_queue(struct sync *sync, enum run_mode mode, json_object *only,
+               struct rpc_request *request);
 void runs_abandon(struct sync *sync);
 void runs_lose_peer(struct sync *sync, const char *peer);
 
