@@ -121,7 +121,7 @@ test-integration: all ## Tests against moto and software RDMA; needs root
 	@scripts/install-packages test integration
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
 
-bench: all $(BENCH_PROGRAMS) ## Measure beside OpenTofu and Ansible; needs root
+bench: all $(BENCH_PROGRAMS) ## Measure beside the peers; needs root
 	@scripts/install-packages test integration bench
 	@$(PYTHON) -m tests.bench --build $(BUILD) --match '$(T)'
 

@@ -16,8 +16,5 @@ nav:
   - aws.md
   - ssh.md
   - agent.md
-  - sync.md
-  - rdma.md
-  - transfer.md
   - performance.md
   - architecture.md

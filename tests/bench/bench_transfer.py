@@ -89,11 +89,14 @@ def trial(function: Callable[..., float], *arguments: object) -> Callable[[], fl
 
 def measure_tcp(report: Report) -> None:
     rate = functools.partial(report.ratio, unit="GB/s", higher_is_better=True)
-    plain, tls, put = medians(trial(ours, "tcp", "overlapped", 4 * KIB, 128),
-                              trial(ours, "tls", "overlapped", 4 * KIB, 128),
-                              trial(ucx, "tcp", "ucp_put_bw", 4 * KIB, 15000))
+    plain, tls, plain_single, tls_single, put = medians(
+        *(trial(ours, way, pattern, 4 * KIB, 128)
+          for pattern in ("overlapped", "scattered") for way in ("tcp", "tls")),
+        trial(ucx, "tcp", "ucp_put_bw", 4 * KIB, 15000))
     rate("TCP, unencrypted, 4 KiB x 128", plain, "UCX put", put, times=5)
     rate("TCP with TLS, 4 KiB x 128", tls, "UCX put, unencrypted", put, times=2)
+    rate("TCP, unencrypted, 4 KiB x 128, one batch at a time", plain_single, "UCX put", put)
+    rate("TCP with TLS, 4 KiB x 128, one batch at a time", tls_single, "UCX put, unencrypted", put)
     for block, blocks in (64 * KIB, 32), (MIB, 16), (16 * MIB, 1):
         plain, put, bare = medians(trial(ours, "tcp", "scattered", block, blocks),
                                    trial(ucx, "tcp", "ucp_put_bw", block, 400 * MIB // block),
