@@ -200,15 +200,16 @@ static json_object *peer_describe(struct node *node, bool spread)
     return peer;
 }
 
-static json_object *peers_describe(struct cluster *cluster, bool *use_ssh)
+static json_object *peers_describe(struct cluster *cluster)
 {
     const GPtrArray *members = cluster_members(cluster);
     json_object *peers = json_object_new_array();
     bool spread = false;
 
+    cluster->peers_use_ssh = false;
     EACH(const struct node, node, members) {
         spread |= node->place != ((const struct node *)members->pdata[0])->place;
-        *use_ssh |= (node->place->provider->ops->features & CLOUD_HAS_SSH) != 0;
+        cluster->peers_use_ssh |= (node->place->provider->ops->features & CLOUD_HAS_SSH) != 0;
     }
     EACH(struct node, node, members)
         json_object_array_add(peers, peer_describe(node, spread));
@@ -221,7 +222,6 @@ static void cluster_describe(struct cluster *cluster)
     const struct project *project = cluster->fleet->engine->project;
     const struct cluster_spec *settings = cluster_settings(cluster);
     json_object *config, *secrets;
-    bool use_ssh = false;
 
     if (cluster->shared_config)
         return;
@@ -233,19 +233,25 @@ static void cluster_describe(struct cluster *cluster)
     json_set(config, "env",
              settings->env ? json_object_get(settings->env) : json_object_new_object());
     json_set(config, "secrets", secrets);
-    json_set(config, "peers", peers_describe(cluster, &use_ssh));
-    if (use_ssh) {
-        g_autofree char *private_key = NULL;
-        g_autofree char *public_key = NULL;
-        json_object *pair = json_object_new_object();
-
-        project_key(project, cluster->record.address, &private_key, &public_key);
-        json_set_string(pair, "private", private_key);
-        json_set_string(pair, "public", public_key);
-        json_set(config, "peer_key", pair);
-    }
+    json_set(config, "peers", peers_describe(cluster));
     cluster->shared_config = config;
     cluster->shared_digest = project_digest(project, json_text(config));
+}
+
+/* It follows from the project's secret, as the digest does, so it is made only to be sent. */
+static json_object *cluster_peer_key(struct cluster *cluster)
+{
+    g_autofree char *private_key = NULL;
+    g_autofree char *public_key = NULL;
+
+    if (cluster->peer_key)
+        return cluster->peer_key;
+    project_key(cluster->fleet->engine->project, cluster->record.address, &private_key,
+                &public_key);
+    cluster->peer_key = json_object_new_object();
+    json_set_string(cluster->peer_key, "private", private_key);
+    json_set_string(cluster->peer_key, "public", public_key);
+    return cluster->peer_key;
 }
 
 char *node_config_digest(struct node *node)
@@ -265,6 +271,8 @@ struct future *node_configure(struct node *node, int64_t timeout_ms)
 
     json_object_object_foreach(node->cluster->shared_config, key, value)
         json_set(config, key, json_object_get(value));
+    if (node->cluster->peers_use_ssh)
+        json_set(config, "peer_key", json_object_get(cluster_peer_key(node->cluster)));
     json_set_string(config, "digest", digest);
     json_set_int(config, "rank", node->identity.rank);
     if (node->offer.gpu_count)

@@ -55,7 +55,9 @@ static const char *node_ailment(struct plan *plan, struct node *node,
                                 const struct instance *instance, enum node_state *start)
 {
     const struct error *err = node->probe ? future_error(node->probe) : NULL;
-    g_autofree char *fault = node->facts ? node_gpu_fault(node, node->facts) : NULL;
+    /* One whose offer named its GPUs was checked against that, and is replaced if the spec moves.
+     */
+    g_autofree char *fault = node->facts && !node->offer.gpu_count ? node_gpu_fault(node) : NULL;
     bool contacted = node->cluster->want->wait_for == WAIT_FOR_HEALTHY;
 
     *start = NODE_BOOTING;

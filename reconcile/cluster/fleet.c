@@ -18,6 +18,7 @@ static void cluster_done(void *record)
     g_clear_pointer(&cluster->no_offers, g_ptr_array_unref);
     g_free(cluster->holders);
     g_free(cluster->public_key);
+    json_object_put(cluster->peer_key);
 }
 
 static const struct member cluster_stored[] = {
@@ -40,7 +41,7 @@ static const struct member node_stored[] = {
     { MEMBER(node, instance_id, MEMBER_STRING) },
     { MEMBER(node, key_file, MEMBER_STRING) },
     { MEMBER(node, replaces, MEMBER_STRING) },
-    { MEMBER(node, facts, MEMBER_JSON) },
+    { MEMBER(node, facts, MEMBER_STRING) },
     { MEMBER(node, created_ms, MEMBER_INT) },
     { MEMBER(node, launching, MEMBER_BOOL) },
     { MEMBER(node, sent, MEMBER_BOOL) },

@@ -89,6 +89,8 @@ struct cluster {
     GPtrArray *members;    /* by rank: the nodes that know each other */
     json_object *shared_config;
     char *shared_digest;
+    bool peers_use_ssh;
+    json_object *peer_key;
     char *public_key;
 };
 
@@ -125,7 +127,7 @@ struct node {
     char *instance_id;
     char *key_file; /* that it was made for; NULL is the project's own key */
     char *replaces; /* the key of the node that it takes over from */
-    json_object *facts;
+    char *facts;    /* as JSON text, since a plan seldom needs them and there are many */
     int64_t created_ms;
     bool launching;   /* its launch has not ended, so it holds no user's data */
     bool sent;        /* its create may have reached the provider, */
@@ -346,8 +348,10 @@ enum node_state node_state(const struct node *node);
 /* For a node that no task of its own is moving. */
 void node_move(struct node *node, enum node_state state);
 
+/* NULL if it has none. The caller puts it. */
+json_object *node_facts(const struct node *node);
 /* How the GPUs in a node's facts fall short of the spec, or NULL. The caller frees it. */
-char *node_gpu_fault(const struct node *node, const json_object *facts);
+char *node_gpu_fault(const struct node *node);
 
 /* upkeep.c */
 

@@ -201,8 +201,14 @@ static struct step node_configuring(struct task *task)
     return step_look(node_ask(node, "setup", params), node_set_up, "setup to finish");
 }
 
-char *node_gpu_fault(const struct node *node, const json_object *facts)
+json_object *node_facts(const struct node *node)
 {
+    return node->facts ? json_parse(node->facts, -1, &(struct error){ 0 }) : NULL;
+}
+
+char *node_gpu_fault(const struct node *node)
+{
+    g_autoptr(json_object) facts = node_facts(node);
     const struct candidate *candidate = node_fit(node, NULL);
     const json_object *gpus = json_get(facts, "gpus");
     int64_t count = (int64_t)json_length(gpus);
@@ -228,9 +234,8 @@ static struct step node_checked(struct task *task, struct future *call)
 
     if (future_error(call))
         return node_call_failed(task, future_error(call));
-    json_object_put(node->facts);
-    node->facts = json_object_get(future_value(call));
-    fault = node_gpu_fault(node, node->facts);
+    str_set(&node->facts, json_text(future_value(call)));
+    fault = node_gpu_fault(node);
     return fault ? node_reject(task, fault, NULL) : node_arrive(node);
 }
 

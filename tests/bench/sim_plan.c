@@ -4,11 +4,13 @@
  *   sim_plan NODES [CLUSTERS]
  *
  * Each timed plan is a fresh run: it reads the spec, opens the journal on disk, lists the cloud,
- * asks every agent and diffs. The time that the simulator takes to answer is part of it. The apply before
- * and the destroy after are timed too, with their commits gathered, so that the disk hardly counts.
+ * asks every agent and diffs. The time that the simulator takes to answer is part of it. The apply
+ * before and the destroy after are timed too, with their commits gathered, so that the disk hardly
+ * counts.
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "tests/support/sim.h"
 
@@ -46,24 +48,27 @@ static bool measure(guint64 nodes, guint64 clusters)
 {
     g_autofree char *yaml = spec_text(nodes, clusters);
     AUTO(sim) sim = sim_new_in(1, g_get_tmp_dir());
-    double apply, plans[PLANS], destroy;
+    double apply, plans[PLANS], destroy, cpu;
     unsigned requests, agent_calls, actions;
 
     sim->gathers_commits = true;
     apply = timed(sim, (struct sim_command){ GOAL_SPEC, .yaml = yaml });
     sim_wait(sim, HOURS(1));
+    cpu = -(double)clock();
     for (int i = 0; i < PLANS; i++)
         plans[i] = timed(sim, (struct sim_command){ GOAL_SPEC, .only_plan = true, .yaml = yaml });
+    cpu = (cpu + (double)clock()) / CLOCKS_PER_SEC / PLANS;
     qsort(plans, PLANS, sizeof *plans, seconds_compare);
     requests = sim_count(sim, "alpha *");
     agent_calls = sim_count(sim, "agent *");
     actions = sim->last->action_count;
     destroy = timed(sim, (struct sim_command){ GOAL_NOTHING, .yes = true });
-    printf("{\"nodes\": %u, \"clusters\": %u, \"seconds\": %.4f, \"requests\": %u, "
+    printf("{\"nodes\": %u, \"clusters\": %u, \"seconds\": %.4f, \"cpu_seconds\": %.4f, "
+           "\"requests\": %u, "
            "\"agent_calls\": %u, \"actions\": %u, \"apply_seconds\": %.3f, "
            "\"destroy_seconds\": %.3f}\n",
-           (unsigned)nodes, (unsigned)clusters, plans[PLANS / 2], requests, agent_calls, actions,
-           apply, destroy);
+           (unsigned)nodes, (unsigned)clusters, plans[PLANS / 2], cpu, requests, agent_calls,
+           actions, apply, destroy);
     return apply >= 0 && plans[0] >= 0 && destroy >= 0 && !actions;
 }
 

@@ -75,6 +75,7 @@ static void region_read(struct cloud_call *call, json_object *from)
 static void instance_read(struct cloud_call *call, json_object *from)
 {
     struct instance *instance = g_new(struct instance, 1);
+    const json_object *batch;
 
     *instance = (struct instance){
         .id = g_strdup(json_get_string(from, "id")),
@@ -86,9 +87,12 @@ static void instance_read(struct cloud_call *call, json_object *from)
         .access = { g_strdup(json_get_string(from, "public")),
                     g_strdup(json_get_string(from, "private")), 22, g_strdup("ubuntu") },
     };
-    identity_from_tags(&instance->identity, json_get(from, "tags"));
+    if (json_get(from, "batch"))
+        json_set(call->notes, "batch", json_object_get(json_get(from, "batch")));
+    batch = json_get(call->notes, "batch");
+    identity_from_tags(&instance->identity, json_get(batch, "tags"));
     instance->identity.rank += instance->batch_index;
-    members_from_json(offer_members, &instance->offer, from);
+    members_from_json(offer_members, &instance->offer, batch);
     g_ptr_array_add(call->out.instances, instance);
 }
 

@@ -15,6 +15,7 @@ struct visit {
     const char *region;
     char *account;
     struct sim_reply reply;
+    const struct sim_instance *described; /* last */
 };
 
 static const char *string_at(const json_object *array, size_t index)
@@ -79,20 +80,35 @@ static GPtrArray *instances_named(const struct visit *visit)
     return named;
 }
 
-static json_object *instance_describe(const struct visit *visit,
-                                      const struct sim_instance *instance)
+/* What an instance has in common with the one before it in a reply is left out. */
+static json_object *batch_describe(struct visit *visit, const struct sim_instance *instance)
+{
+    const struct sim_instance *last = visit->described;
+    json_object *batch;
+
+    visit->described = instance;
+    if (last && last->offer == instance->offer && str_equal(last->image, instance->image) &&
+        json_object_equal(last->tags, instance->tags))
+        return NULL;
+    batch = members_to_json(offer_members, &instance->offer->offer);
+    json_set_string(batch, "image", instance->image);
+    json_set(batch, "tags", json_object_get(instance->tags));
+    return batch;
+}
+
+static json_object *instance_describe(struct visit *visit, const struct sim_instance *instance)
 {
     enum instance_state state = sim_instance_state(visit->cloud, instance);
     bool unfinished = visit->vendor->needs_addresses && !instance->address;
-    json_object *out = members_to_json(offer_members, &instance->offer->offer);
+    json_object *out = json_object_new_object(), *batch = batch_describe(visit, instance);
 
     json_set_string(out, "id", instance->id);
     json_set_int(out, "state", state);
     json_set_string(out, "reason", state >= INSTANCE_STOPPED ? instance->reason : NULL);
     json_set_int(out, "launched", instance->launched_ms);
     json_set_int(out, "index", instance->batch_index);
-    json_set_string(out, "image", instance->image);
-    json_set(out, "tags", json_object_get(instance->tags));
+    if (batch)
+        json_set(out, "batch", batch);
     if (unfinished)
         json_set_bool(out, "unfinished", true);
     if (state == INSTANCE_RUNNING) {

@@ -9,6 +9,8 @@
 #include <stdio.h>
 
 #define ON(fields) TRAIN("setup: make, " fields)
+/* For scenarios that are about the cloud alone, and long. */
+#define UNCONTACTED(fields) TRAIN("wait_for: running, " fields)
 #define TWO "train/0@east-a train/1@east-a"
 
 struct scenario {
@@ -28,10 +30,11 @@ static void vendor_set(struct sim *sim, bool awkward)
 
     sim->gathers_commits = true;
     sim->cloud->setup_ms = SECONDS(1);
-    sim->cloud->boot_ms = sim->cloud->delete_ms = SECONDS(2);
+    sim->cloud->boot_ms = sim->cloud->delete_ms = 500;
+    alpha->ops.create_lag_ms = SECONDS(2);
     if (!awkward)
         return;
-    sim_lag(alpha, SECONDS(4));
+    alpha->ops.listing_lag_ms = SECONDS(1);
     alpha->ops.batch_max = 1;
     alpha->keeps_disks = alpha->needs_addresses = true;
     alpha->lists_gone = false;
@@ -51,22 +54,24 @@ static struct sim *scenario_begin(const struct scenario *scenario, bool awkward)
     return sim;
 }
 
-static void scenario_check(struct sim *sim, const struct scenario *scenario, const char *sides)
+static void scenario_check(struct sim *sim, const struct scenario *scenario)
 {
     const struct sim_cloud *cloud = sim->cloud;
 
     ASSERT_CONVERGED(sim_run(sim, &scenario->command));
     ASSERT_FLEET(scenario->fleet);
-    ASSERT_SIDES(sides ? sides : sim_sides(cloud));
     CU_ASSERT(cloud->peak <= scenario->peak);
-    ASSERT_INT(cloud->instances->len, scenario->made ? scenario->made : cloud->instances->len);
+    if (scenario->made)
+        ASSERT_INT(cloud->instances->len, scenario->made);
     ASSERT_INT(cloud->ready_deleted, scenario->deleted);
     EACH(const struct sim_instance, instance, cloud->instances) {
         if (sim_instance_state(cloud, instance) == INSTANCE_GONE)
             continue;
         CU_ASSERT(instance->was_ready);
-        ASSERT_INT(instance->agent.setup_runs, 1);
+        ASSERT_INT(instance->agent.setup_runs, instance->agent.digest != NULL);
     }
+    EACH(const struct sim_side, side, cloud->sides)
+        CU_ASSERT(side->deleted || !side->instance || sim_side_is_attached(cloud, side));
 }
 
 /* Whether the run got as far as that effect. */
@@ -82,7 +87,8 @@ static bool crash_once(const struct scenario *scenario, bool awkward, unsigned n
     if (!sim->last->crashed)
         return false;
     sim_wait(sim, after ? 0 : HOURS(1));
-    scenario_check(sim, scenario, sides);
+    scenario_check(sim, scenario);
+    ASSERT_SIDES(sides);
     if (CU_get_number_of_failures() == failures)
         return true;
     printf("\ncrashed %s effect %u on the %s vendor\n", after ? "after" : "before", nth,
@@ -97,7 +103,7 @@ static void crash_everywhere(const struct scenario *scenario)
         g_autofree char *sides = NULL;
         unsigned nth = 1;
 
-        ASSERT_CONVERGED(sim_run(sim, &scenario->command));
+        scenario_check(sim, scenario);
         sides = g_strdup(sim_sides(sim->cloud));
         while (crash_once(scenario, awkward, nth, false, sides) &&
                crash_once(scenario, awkward, nth, true, sides))
@@ -123,17 +129,18 @@ static void east_falls_short(struct sim *sim)
 
 static void test_a_failover_from_a_partial_cluster(void)
 {
-    crash_everywhere(&(struct scenario){ .upset = east_falls_short,
-                                         .command.yaml = ON("nodes: 2, regions: [east, west]"),
-                                         .fleet = "train/0@west-a train/1@west-a",
-                                         .peak = 2 });
+    crash_everywhere(
+        &(struct scenario){ .upset = east_falls_short,
+                            .command.yaml = UNCONTACTED("nodes: 2, regions: [east, west]"),
+                            .fleet = "train/0@west-a train/1@west-a",
+                            .peak = 2 });
 }
 
 static void test_a_cluster_that_spreads(void)
 {
     crash_everywhere(&(struct scenario){
         .upset = east_falls_short,
-        .command.yaml = ON("nodes: 3, regions: [east, west], placement: anywhere"),
+        .command.yaml = UNCONTACTED("nodes: 3, regions: [east, west], placement: anywhere"),
         .fleet = "train/0@east-a train/1@east-b train/2@west-a",
         .peak = 3 });
 }

@@ -21,14 +21,13 @@ static void test_sigint_anywhere_leaves_a_launch_whole_or_gone(void)
     for (unsigned nth = 1;; nth++) {
         const char *yaml = TRAIN_ON_BETA("nodes: 2, setup: make");
         AUTO(sim) sim = sim_new(1);
-        const struct sim_run *run;
 
+        sim->gathers_commits = true;
         sim_lag(&sim->cloud->beta, SECONDS(10));
         sim_apply(sim, yaml, .sigint = { .nth = nth });
-        run = sim->last;
-        if (run->log->len < nth)
+        if (sim->last->log->len < nth)
             return;
-        ASSERT_VERDICT(0, VERDICT_INTERRUPTED);
+        ASSERT_INT(sim->last->verdict, VERDICT_INTERRUPTED);
         if (sim_count(sim, "journal*train=ready*")) {
             ASSERT_FLEET("train/0@south-a train/1@south-a");
         } else {
@@ -99,11 +98,12 @@ static void test_sigterm_anywhere_is_prompt_and_resumable(void)
         AUTO(sim) sim = sim_new(1);
         const struct sim_effect *signalled;
 
+        sim->gathers_commits = true;
         sim_apply(sim, yaml, .sigterm = { .nth = nth });
         signalled = array_at(sim->last->log, nth - 1);
         if (!signalled)
             return;
-        ASSERT_VERDICT(0, VERDICT_INTERRUPTED);
+        ASSERT_INT(sim->last->verdict, VERDICT_INTERRUPTED);
         CU_ASSERT(sim->cloud->now_ms - signalled->time_ms < SECONDS(1));
         ASSERT_CONVERGED(sim_apply(sim, yaml));
         ASSERT_INT(sim->cloud->instances->len, 2);
