@@ -19,6 +19,7 @@ static void cluster_done(void *record)
     g_free(cluster->holders);
     g_free(cluster->public_key);
     g_free(cluster->workdir);
+    json_object_put(cluster->peer_key);
 }
 
 static const struct member cluster_stored[] = {
@@ -41,7 +42,7 @@ static const struct member node_stored[] = {
     { MEMBER(node, instance_id, MEMBER_STRING) },
     { MEMBER(node, key_file, MEMBER_STRING) },
     { MEMBER(node, replaces, MEMBER_STRING) },
-    { MEMBER(node, facts, MEMBER_JSON) },
+    { MEMBER(node, facts, MEMBER_STRING) },
     { MEMBER(node, created_ms, MEMBER_INT) },
     { MEMBER(node, launching, MEMBER_BOOL) },
     { MEMBER(node, sent, MEMBER_BOOL) },
