@@ -31,12 +31,15 @@ const char *node_host(const struct node *node)
 
 struct node_network node_network(const struct node *node)
 {
+    g_autoptr(json_object) facts = node_facts(node);
+
     return (struct node_network){
         .engine = node->cluster->fleet->engine,
         .private_address = node->access.private_address,
         .public_address = node->access.public_address,
         .dialled = node_host(node),
-        .reported = json_object_get_string(json_at(json_get(node->facts, "addresses"), 0)),
+        .reported =
+            g_intern_string(json_object_get_string(json_at(json_get(facts, "addresses"), 0))),
         .site = node->place->record.key,
         .fabric = node->identity.fabric,
     };
