@@ -43,6 +43,20 @@ static void test_one_cluster_goes_while_another_comes(void)
     }
 }
 
+static void test_two_providers_may_be_one_account(void)
+{
+    const char *yaml = "providers: {same: {type: alpha}}\n" TRAIN("nodes: 1")
+        CLUSTER("serve", "provider: same, " H100);
+    AUTO(sim) sim = sim_with(yaml);
+
+    ASSERT_SIDES("firewall serve@east, firewall train@east, key@east");
+    ASSERT_SETTLED(yaml);
+    ASSERT_CONVERGED(sim_destroy(sim, NULL, .target = "serve", .yes = true));
+    ASSERT_SIDES("firewall train@east, key@east");
+    ASSERT_CONVERGED(sim_destroy(sim, NULL, .yes = true));
+    ASSERT_NOTHING_LEFT();
+}
+
 static void test_a_shrink_takes_the_disk_and_the_address(void)
 {
     AUTO(sim) sim = sim_with(TRAIN_ON_BETA("nodes: 2"));
@@ -321,6 +335,7 @@ const struct test tests[] = {
     { TEST(test_destroy_needs_only_the_journal_and_leaves_nothing) },
     { TEST(test_one_cluster_goes_without_the_key_that_another_uses) },
     { TEST(test_one_cluster_goes_while_another_comes) },
+    { TEST(test_two_providers_may_be_one_account) },
     { TEST(test_a_shrink_takes_the_disk_and_the_address) },
     { TEST(test_a_node_that_is_gone_already_is_destroyed_all_the_same) },
     { TEST(test_a_delete_that_fails_for_a_while_is_repeated) },
