@@ -346,22 +346,21 @@ static void task_advance(struct task *task)
 {
     struct step pending = task->pending;
     const struct error *err = pending.future ? future_error(pending.future) : NULL;
+    bool cut_short = err && err->kind == ERR_CANCELLED && task_must_stop(task);
 
     task->queued = false;
     if (task->outcome || task->blockers || task->running_children)
         return;
     if (!task->started) {
         task_begin(task);
-    } else if (err && err->kind == ERR_CANCELLED && task_must_stop(task)) {
-        task_stop(task);
-    } else if (pending.future && future_settled(pending.future)) {
+    } else if (pending.future && future_settled(pending.future) && !cut_short) {
         AUTO(future) future = future_ref(pending.future);
 
         task_stop_waiting(task);
         task_follow(task, pending.settle(task, future));
         if (task_must_stop(task))
             task_queue(task);
-    } else if (task_must_stop(task) && !pending.effect) {
+    } else if (cut_short || (task_must_stop(task) && !pending.effect)) {
         task_stop(task);
     } else if (!pending.future) {
         task->pending = (struct step){ 0 };

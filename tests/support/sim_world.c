@@ -188,7 +188,6 @@ static struct future *sim_http(struct world *base, const struct http_request *re
     struct sim_world *world = (struct sim_world *)base;
     g_autoptr(json_object) asked = json_parse(request->body, -1, &(struct error){ 0 });
     g_autofree char *line = sim_api_describe(asked);
-    g_autoptr(json_object) body = NULL;
     struct sim_reply reply = { 0 };
     const struct sim_fault *fault;
     struct http_response *response;
@@ -200,12 +199,12 @@ static struct future *sim_http(struct world *base, const struct http_request *re
         reply = sim_api_serve(world->sim->cloud, asked);
     if (fault)
         reply = (struct sim_reply){ reply.body, fault->error, !fault->error };
-    body = reply.body;
+    response = reply.lost || reply.error == ERR_UNREACHABLE ? NULL : sim_api_response(&reply);
+    json_object_put(reply.body);
     if (reply.lost)
         return deliver_error(world, ERR_TRANSIENT, "the request timed out", request->timeout_ms);
-    if (reply.error == ERR_UNREACHABLE)
+    if (!response)
         return deliver_error(world, ERR_UNREACHABLE, "no route to the API", 0);
-    response = sim_api_response(&reply);
     response->retry_after_ms = fault ? fault->retry_after_ms : 0;
     return deliver((struct delivery){ world, NULL, response, http_response_free }, 0);
 }
