@@ -10,7 +10,7 @@
 
 #include "reconcile/cluster/cluster.h"
 
-/* Counts the nodes that keep side resources in use: in one region: some of them, or all. */
+/* Counts the nodes that keep side resources in use in one region: some of them, or all. */
 struct site {
     unsigned nodes;
     unsigned foreign_nodes;
