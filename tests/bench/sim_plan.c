@@ -26,12 +26,32 @@ static char *spec_text(guint64 nodes, guint64 clusters)
     return g_string_free(text, false);
 }
 
-/* In seconds, or negative if the run did not converge. */
+struct job {
+    struct sim *sim;
+    struct sim_command command;
+};
+
+static void *job_run(void *arg)
+{
+    struct job *job = arg;
+
+    sim_run(job->sim, &job->command);
+    return NULL;
+}
+
+/*
+ * In seconds, or negative if the run did not converge. A plan runs on a thread, which has a heap of
+ * its own: the apply has left the main one in fragments, and a fresh process would not have that.
+ */
 static double timed(struct sim *sim, struct sim_command command)
 {
     gint64 began_us = g_get_monotonic_time();
 
-    if (sim_run(sim, &command) == VERDICT_CONVERGED)
+    if (command.only_plan)
+        g_thread_join(g_thread_new("plan", job_run, &(struct job){ sim, command }));
+    else
+        sim_run(sim, &command);
+    if (sim->last->verdict == VERDICT_CONVERGED)
         return (double)(g_get_monotonic_time() - began_us) / G_USEC_PER_SEC;
     fprintf(stderr, "a run did not converge:\n%s\n", sim->last->report->str);
     return -1;
