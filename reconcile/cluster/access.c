@@ -22,6 +22,11 @@ int64_t node_rank(const struct node *node)
     return node->identity.rank;
 }
 
+bool node_is_new(const struct node *node)
+{
+    return node->choice && node->created_ms >= node->cluster->fleet->engine->began_ms;
+}
+
 const char *node_host(const struct node *node)
 {
     bool private = cluster_settings(node->cluster)->ssh->address == ADDRESS_PRIVATE;

@@ -27,6 +27,8 @@ GPtrArray *fleet_nodes(struct fleet *fleet, const char *address, struct error *e
 const char *node_address(const struct node *node);
 const char *node_cluster_name(const struct node *node);
 int64_t node_rank(const struct node *node);
+/* Whether this run launched it. */
+bool node_is_new(const struct node *node);
 void node_login(struct node *node, struct node_login *login);
 
 /* Where a node is. The strings are the node's own, and any address may be NULL or a host's name. */

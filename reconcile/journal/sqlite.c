@@ -45,7 +45,7 @@ static bool store_damaged(const struct store *store, const char *cause, struct e
     return error_set(err, ERR_FAILED,
                      "the journal %s is damaged (%s) and was left as it is. Restore it from a "
                      "backup, or move it aside and run `gpuprov apply --adopt` to rebuild it from "
-                     "what is running",
+                     "what is running; cloud nodes made without `ssh.key_file` then refuse logins",
                      store->path, cause);
 }
 

@@ -6,10 +6,21 @@
  * 2. Another source takes it over only by a restore or by approval. Until then it may only add.
  * 3. This is kept by the dest, so it holds when a link is renamed, or destroyed and made again.
  * 4. A dest that is new, and lies within or around another's copy, is guarded as that is.
+ * 5. This machine outlives journals. So files here that the journal does not know are somebody's
+ *    copy too, for a sync that deletes or restores.
  */
 #include "reconcile/link/links.h"
 
 #include <string.h>
+
+#define UNKNOWN_SOURCE "?"
+
+static bool path_holds_files(const char *path)
+{
+    g_autoptr(GDir) folder = g_dir_open(path, 0, NULL);
+
+    return folder ? g_dir_read_name(folder) != NULL : g_file_test(path, G_FILE_TEST_EXISTS);
+}
 
 static char *backup_key(const char *holder, const struct sync_spec *sync)
 {
@@ -46,6 +57,9 @@ static const char *backup_stranger(const struct link *link, const char *holder,
     EACH(const struct backup, backup, ledger_list(link->links->ledger, &backup_type))
         if (!str_equal(backup->source, source) && backup_overlaps(backup, holder, sync->dest))
             return backup->source;
+    if (str_equal(holder, LINK_HERE) && (sync->delete_extra || sync->restore) &&
+        path_holds_files(sync->dest))
+        return UNKNOWN_SOURCE;
     return NULL;
 }
 
@@ -54,10 +68,13 @@ enum guard sync_guard(const struct link *link, const struct sync_spec *sync)
     for (size_t i = 0; i < json_length(link->to); i++) {
         const char *stranger = backup_stranger(link, end_at(link->to, i), sync);
         const struct node *old = end_node(link->links, stranger);
-        const struct node *new = end_node(link->links, end_at(link->from, 0));
-        bool succeeds = old ? new &&str_equal(node_address(old), node_address(new))
+        const struct node *source = end_node(link->links, end_at(link->from, 0));
+        bool succeeds = old ? source && str_equal(node_address(old), node_address(source))
                             : !str_equal(stranger, LINK_HERE);
 
+        /* Only a node that was just launched is sure to have nothing newer than an unknown copy. */
+        if (str_equal(stranger, UNKNOWN_SOURCE))
+            return sync->restore && source && node_is_new(source) ? GUARD_RESTORE : GUARD_ADD_ONLY;
         /* A link that was only pointed at another node must not overwrite that node's files. */
         if (stranger)
             return sync->restore && succeeds && backup_find(link, end_at(link->to, i), sync)

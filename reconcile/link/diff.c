@@ -11,8 +11,8 @@
 #include <string.h>
 
 #define HELD_OVERWRITE                                                                             \
-    "it would overwrite the copy of an earlier source; set `restore: true` to copy that back, or " \
-    "approve it with --approve link"
+    "it would overwrite the copy of an earlier source; copy that back with `restore: true` or "    \
+    "`gpuprov cp`, or approve it with --approve link"
 
 struct draft {
     struct plan *plan;

@@ -250,6 +250,22 @@ class Backups(LinkTest):
         self.assertEqual(tree(self.backup), {"model.bin": b"empty\n", "added": b"1"})
         self.assert_settled()
 
+    def test_a_copy_that_the_journal_never_knew_is_restored_to_a_new_node(self):
+        put(self.user.directory / "in", FILES)
+        self.declare({"delete": True, "restore": True}, nodes=1, to="here", cluster=self.CLUSTER)
+        self.user.run("apply")
+        self.assertEqual([tree(self.user.directory / "in"), tree(self.work(0) / "out")], [FILES, FILES])
+        self.assert_settled()
+
+    def test_a_copy_that_the_journal_never_knew_and_an_older_node_keep_their_files(self):
+        put(self.user.directory / "in", FILES)
+        self.declare(nodes=1, cluster=self.CLUSTER)
+        self.user.run("apply")
+        self.declare({"delete": True, "restore": True}, nodes=1, to="here", cluster=self.CLUSTER)
+        self.assertIn("--approve link", self.user.run("apply", status=2).stderr)
+        self.assertEqual([tree(self.user.directory / "in"), tree(self.work(0) / "out")],
+                         [FILES, {"model.bin": b"empty\n"}])
+
     def test_a_yes_to_the_replacement_is_not_a_yes_to_the_overwriting(self):
         self.back_up()
         self.user.run("apply", "--yes", "--replace", "dev/0", status=2)
