@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,8 +25,9 @@ static void child_prepare(void *arg)
     sigset_t none;
 
     setsid();
+    /* Zeros are the default action. signal() refuses glibc's own two, which make leaves ignored. */
     for (int number = 1; number < NSIG; number++)
-        signal(number, SIG_DFL);
+        syscall(SYS_rt_sigaction, number, (uint64_t[8]){ 0 }, NULL, NSIG / 8);
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     if (child->account && !account_become(child->account)) {
