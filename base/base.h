@@ -6,6 +6,8 @@
 #include <glib.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
+#include <unistd.h>
 
 #define GPUPROV_VERSION "0.1.0"
 
@@ -54,3 +56,20 @@ static inline void str_set(char **string, const char *value)
     g_free(*string);
     *string = copy;
 }
+
+/* For sorting an array of strings. */
+static inline int string_compare(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+/* Accepts -1, and leaves it behind. */
+static inline void fd_close(int *fd)
+{
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+}
+
+/* `AUTO_FD fd = ...` closes it when the variable leaves scope. */
+#define AUTO_FD __attribute__((cleanup(fd_close))) int

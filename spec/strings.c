@@ -39,11 +39,6 @@ json_object *string_write(const struct field *field, const void *member)
     return json_object_new_string(*(char *const *)member);
 }
 
-int string_compare(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 json_object *string_take(char *text)
 {
     json_object *json = json_object_new_string(text);

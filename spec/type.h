@@ -110,7 +110,6 @@ bool text_is_name(const char *text);
 /* Absolute, from ~ or from the folder of the file that has the place. The caller frees it. */
 char *path_resolve(const char *text, const struct place *place);
 json_object *string_write(const struct field *field, const void *member);
-int string_compare(const void *a, const void *b);
 /* A JSON string of text that is freed. */
 json_object *string_take(char *text);
 

@@ -43,11 +43,6 @@ static char *instance_path(const struct cloud_call *call, const char *id, struct
     return NULL;
 }
 
-static int name_compare(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 /* Sorted. A folder that is not there has none. */
 static GPtrArray *names_list(const char *folder, struct error *err)
 {
@@ -62,7 +57,7 @@ static GPtrArray *names_list(const char *folder, struct error *err)
     names = g_ptr_array_new_with_free_func(g_free);
     for (const char *name; entries && (name = g_dir_read_name(entries));)
         g_ptr_array_add(names, g_strdup(name));
-    g_ptr_array_sort(names, name_compare);
+    g_ptr_array_sort(names, string_compare);
     return names;
 }
 
@@ -303,7 +298,7 @@ static void stop_expire(void *arg)
     kill(stop->pid, SIGKILL);
     waitpid(stop->pid, NULL, WNOHANG);
     stop_end(stop, loop_closing(stop->loop)
-                       ? &(struct error){ ERR_CANCELLED, "the program is closing" }
+                       ? &ERROR_CLOSING
                        : &(struct error){ ERR_FAILED, "stopping a node took too long" });
 }
 
@@ -320,7 +315,7 @@ static struct future *stop_send(struct cloud_call *call, void *directory, const 
     const char *argv[] = { program, "stop", directory, NULL };
     g_autoptr(GError) failure = NULL;
     struct stop started = { .loop = loop }, *stop;
-    struct error err = { ERR_CANCELLED, "the program is closing" };
+    struct error err = ERROR_CLOSING;
 
     if (loop_closing(loop))
         return future_failed(loop, &err);

@@ -158,12 +158,6 @@ bool path_moved_on(const char *path, int fd)
     return fstat(fd, &held) == 0 && (named.st_dev != held.st_dev || named.st_ino != held.st_ino);
 }
 
-void descriptor_close(int *fd)
-{
-    if (*fd >= 0)
-        close(g_steal_fd(fd));
-}
-
 bool descriptor_write(int fd, const void *data, size_t length)
 {
     for (size_t done = 0; done < length;) {

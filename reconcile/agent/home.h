@@ -55,10 +55,5 @@ pid_t home_lock_holder(const char *home, const char *name);
 
 /* Whether the path has come to name another file than the descriptor's, or none. */
 bool path_moved_on(const char *path, int fd);
-
-/* `AUTO_FD fd = ...` closes it when the variable leaves scope. */
-#define AUTO_FD __attribute__((cleanup(descriptor_close))) int
-/* Accepts -1, and leaves it behind. */
-void descriptor_close(int *fd);
 /* All of it, waiting if need be. */
 bool descriptor_write(int fd, const void *data, size_t length);

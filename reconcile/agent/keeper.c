@@ -31,7 +31,7 @@ struct keeper {
 
 static void log_open(struct keeper *keeper)
 {
-    descriptor_close(&keeper->log);
+    fd_close(&keeper->log);
     keeper->log = open(keeper->log_path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
 }
 
@@ -61,7 +61,7 @@ static ssize_t output_read(struct keeper *keeper)
     if (count > 0)
         log_append(keeper, chunk, count);
     else
-        descriptor_close(&keeper->output);
+        fd_close(&keeper->output);
     return count;
 }
 

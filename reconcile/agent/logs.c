@@ -61,7 +61,7 @@ static void reader_free(void *arg)
     struct reader *reader = arg;
 
     timer_cancel(&reader->timer);
-    descriptor_close(&reader->fd);
+    fd_close(&reader->fd);
     g_free(reader->path);
     g_free(reader);
 }
@@ -80,7 +80,7 @@ static bool reader_advance(struct reader *reader)
     }
     if (!moved_on)
         return false;
-    descriptor_close(&reader->fd);
+    fd_close(&reader->fd);
     reader->fd = open(reader->path, O_RDONLY | O_CLOEXEC);
     return reader->fd >= 0;
 }

@@ -140,7 +140,7 @@ bool lifecycle_stop(const char *directory, struct error *err)
         return err->kind == ERR_GONE;
     account = account_recover(home);
     if (account->elevated && geteuid() != 0) {
-        descriptor_close(&turn);
+        fd_close(&turn);
         return lifecycle_sudo("stop", home, err);
     }
     return supervisor_stop(home, err) && strays_stop(home, err) &&

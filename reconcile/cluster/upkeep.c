@@ -197,11 +197,6 @@ static void rules_add_port(GHashTable *rules, const struct cluster *cluster,
     }
 }
 
-static int text_compare(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
 {
     const struct cluster_spec *settings = cluster_settings(cluster);
@@ -221,7 +216,7 @@ GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
         rules_add_port(rules, cluster, place, port);
     for (g_hash_table_iter_init(&iter, rules); g_hash_table_iter_next(&iter, &text, NULL);)
         g_ptr_array_add(sorted, g_strdup(text));
-    g_ptr_array_sort(sorted, text_compare);
+    g_ptr_array_sort(sorted, string_compare);
     return sorted;
 }
 

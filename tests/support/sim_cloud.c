@@ -240,17 +240,12 @@ bool sim_side_is_attached(const struct sim_cloud *cloud, const struct sim_side *
     return side->instance && sim_instance_state(cloud, side->instance) != INSTANCE_GONE;
 }
 
-static int text_compare(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 /* Takes the array, and keeps the result in *kept. */
 static const char *texts_join(GPtrArray *texts, const char *separator, char **kept)
 {
     g_auto(GStrv) sorted = NULL;
 
-    g_ptr_array_sort(texts, text_compare);
+    g_ptr_array_sort(texts, string_compare);
     g_ptr_array_add(texts, NULL);
     sorted = (char **)g_ptr_array_free(texts, false);
     g_free(*kept);

@@ -47,7 +47,7 @@ static void call_expire(void *arg)
 {
     struct call *call = arg;
     g_autofree char *limit = text_duration(call->asked.timeout_ms);
-    struct error err = { ERR_CANCELLED, "the program is closing" };
+    struct error err = ERROR_CLOSING;
 
     call->deadline = NULL;
     if (!loop_closing(call->client->loop))

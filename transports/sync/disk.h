@@ -16,14 +16,6 @@
 #define DEPTH_MAX 1000
 #define CHANGED_IN_MID_COPY "it changed while it was being copied"
 
-static inline void fd_close(int *fd)
-{
-    if (*fd >= 0)
-        close(*fd);
-    *fd = -1;
-}
-#define AUTO_FD __attribute__((cleanup(fd_close))) int
-
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
 
 /* A directory, which is opened when it is first needed. It holds a reference to its parent. */

@@ -21,14 +21,9 @@ static inline bool aws_strings_hold(const GPtrArray *strings, const char *string
            g_ptr_array_find_with_equal_func((GPtrArray *)strings, string, g_str_equal, NULL);
 }
 
-static inline int aws_strings_compare(const void *a, const void *b)
-{
-    return g_strcmp0(*(char *const *)a, *(char *const *)b);
-}
-
 static inline void aws_strings_sort(GPtrArray *strings)
 {
-    g_ptr_array_sort(strings, aws_strings_compare);
+    g_ptr_array_sort(strings, string_compare);
 }
 
 /* check.c */

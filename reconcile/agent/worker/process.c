@@ -36,7 +36,7 @@ pid_t worker_spawn(const char *program, const char *work, char **env, const stru
     close(ends[1]);
     *fd = ends[0];
     if (pid < 0) {
-        descriptor_close(fd);
+        fd_close(fd);
         err->kind = ERR_FAILED;
         error_prefix(err, "cannot start the link's worker");
     }
