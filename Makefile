@@ -27,7 +27,7 @@ CORE := base spec transports providers reconcile
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
 BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
 
-.PHONY: all library packages run test test-integration test-races bench lint format sanitize docs clean help
+.PHONY: all library packages run test test-clouds test-schemas test-integration test-races bench lint format sanitize docs clean help
 .SECONDARY:
 
 all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent library ## Build both programs and the library
@@ -104,6 +104,12 @@ $(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/lib
 	@mkdir -p $(@D)
 	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
 
+# gpuprov itself, on a clock that skips its waits, and unable to reach anything but a stub.
+CLOUD_HARNESS := $(BUILD)/tests/clouds/gpuprov
+$(CLOUD_HARNESS): $(BUILD)/obj/tests/clouds/harness.o $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
+	@mkdir -p $(@D)
+	@$(LINK) $(LDLIBS) -Wl,--wrap=loop_new,--wrap=loop_events,--wrap=world_new,--wrap=cloud_start
+
 $(BUILD)/examples/pipe: examples/transfer/pipe.c | library
 	@mkdir -p $(@D)
 	@$(LINK) $$(pkg-config --cflags --libs $(abspath $(BUILD))/gpuprov-transfer.pc)
@@ -113,9 +119,17 @@ test-integration: $(RDMA_DRIVER) $(RDMA_DRIVER)_static $(BUILD)/examples/pipe
 run: all ## Bring up the quickstart on this machine
 	@scripts/quickstart $(BUILD)/gpuprov
 
-test: all $(UNIT_TESTS) ## Unit and end-to-end tests; T=word picks some
+test: all $(UNIT_TESTS) $(CLOUD_HARNESS) ## Unit and end-to-end tests; T=word picks some
 	@scripts/install-packages test
-	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' unit e2e
+	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' unit e2e clouds
+
+test-clouds: $(CLOUD_HARNESS) ## Only the vendors' adapters, against their stubs
+	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' clouds
+
+test-schemas: $(CLOUD_HARNESS) ## The same, checked against the vendors' API documents in SCHEMAS=DIR
+	@test -d '$(SCHEMAS)' || { echo 'error: name the folder of documents with SCHEMAS=DIR' >&2; exit 1; }
+	@scripts/install-packages test schemas
+	@GPUPROV_SCHEMAS='$(abspath $(SCHEMAS))' $(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' clouds
 
 test-integration: all ## Tests against moto and software RDMA; needs root
 	@scripts/install-packages test integration

@@ -13,8 +13,12 @@ nav:
   - transfer.md
   - rdma.md
   - safety.md
+  - clouds.md
   - aws.md
+  - clouds/lambda.md
+  - clouds/massedcompute.md
   - ssh.md
   - agent.md
   - performance.md
   - architecture.md
+  - adding-a-cloud.md

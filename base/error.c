@@ -14,6 +14,7 @@ static const char *const kind_names[ERR_KIND_COUNT] = {
     [ERR_OUTCOME_UNKNOWN] = "outcome_unknown",
     [ERR_CAPACITY] = "capacity",
     [ERR_QUOTA] = "quota",
+    [ERR_BALANCE] = "balance",
     [ERR_UNAVAILABLE] = "unavailable",
     [ERR_GONE] = "gone",
     [ERR_EXISTS] = "exists",

@@ -18,6 +18,7 @@ enum error_kind {
     ERR_OUTCOME_UNKNOWN, /* a create that may or may not have happened */
     ERR_CAPACITY,        /* this offer is out of stock */
     ERR_QUOTA,           /* the account may have no more in this region */
+    ERR_BALANCE,         /* the account may have no more anywhere, as when it is out of credit */
     ERR_UNAVAILABLE,     /* this offer cannot be used as asked, and nothing was made */
     ERR_GONE,            /* no such thing */
     ERR_EXISTS,          /* there already */

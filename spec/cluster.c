@@ -40,7 +40,8 @@ static const struct field candidate_fields[] = {
       .doc = "The vendor's id of an existing subnet to launch into." },
     { F(instance_profile), &type_string, CHANGE_PLACEMENT,
       .doc = "The cloud identity that programs on the nodes act as." },
-    { RESERVED(volumes) },
+    { F(volumes), &type_labels, CHANGE_PLACEMENT,
+      .doc = "Existing volumes, each with the path to mount it at. They are never deleted." },
     { 0 },
 };
 #undef F
@@ -75,7 +76,7 @@ static const struct field cluster_fields[] = {
     { F(fallbacks), &type_objects, CHANGE_PLACEMENT, .schema = &candidate_schema,
       .flags = FIELD_PARTIAL, .max = ALTERNATIVES_MAX,
       .doc = "What to try next, in order; each overrides fields from `provider` to "
-             "`instance_profile`." },
+             "`volumes`." },
     { F(strategy), &type_choice, .preset = "ordered", .choices = CHOICES("ordered", "cheapest"),
       .doc = "Whether offers are tried in the order written or by price." },
     { F(placement), &type_choice, .preset = "together", .choices = CHOICES("together", "anywhere"),
@@ -99,6 +100,8 @@ static const struct field cluster_fields[] = {
              "it changes. It honours `.gitignore`, and deletes nothing." },
     { F(setup), &type_script,
       .doc = "A script that runs once on each node, and again when its text changes." },
+    { F(user_data), &type_script,
+      .doc = "A script that the vendor runs when a new node first boots. The vendor can read it." },
     { F(ssh), &type_object, .schema = &ssh_access_schema, .doc = "How the nodes are reached." },
     { F(wait_for), &type_choice, .preset = "healthy", .choices = CHOICES("healthy", "running"),
       .doc = "When a node is ready; with `running` the cloud's word is enough, and no node is "
@@ -110,8 +113,8 @@ static const struct field cluster_fields[] = {
       .doc = "Refuses to delete or replace the nodes until an apply sets it to `false`." },
     { F(scheduler), &type_choice, .preset = "none", .choices = CHOICES("none"),
       .reserved = CHOICES("k3s", "slurm"), .doc = "The job scheduler to set up on the nodes." },
-    { F(state), &type_choice, .preset = "running", .choices = CHOICES("running"),
-      .reserved = CHOICES("stopped"), .doc = "The state that the nodes are kept in." },
+    { F(state), &type_choice, .preset = "running", .choices = CHOICES("running", "stopped"),
+      .doc = "The state that the nodes are kept in. A stopped node keeps its disk." },
     { F(repair), &type_choice, .preset = "missing", .choices = CHOICES("missing"),
       .reserved = CHOICES("unhealthy"), .doc = "Which nodes an apply replaces by itself." },
     { RESERVED(run) },
@@ -145,6 +148,7 @@ static const struct {
     { "reservation", BOND_PROVIDER | BOND_REGIONS },
     { "subnet", BOND_PROVIDER | BOND_REGIONS },
     { "instance_profile", BOND_PROVIDER },
+    { "volumes", BOND_PROVIDER | BOND_REGIONS },
 };
 
 static bool fallback_overrides(const struct candidate *fallback, const struct candidate *first,
@@ -171,9 +175,32 @@ static void fallback_inherit(struct candidate *fallback, const struct candidate 
             object_inherit(fallback, first, inheritance[i].key);
 }
 
+/* A mount point goes into /etc/fstab, which has no quoting. */
+static void volumes_check(struct spec *spec, const struct candidate *candidate)
+{
+    g_autoptr(GHashTable) taken = g_hash_table_new(g_str_hash, g_str_equal);
+
+    json_object_object_foreach(candidate->volumes, name, value) {
+        const char *path = json_object_get_string(value);
+
+        if (!g_regex_match_simple("^(/[\\w-][\\w.-]*)+\\z", path, G_REGEX_RAW, 0))
+            spec_problem(spec, candidate, "volumes",
+                         "volume %.80s needs a plain absolute path to be mounted at, such as /data",
+                         name);
+        else if (!g_hash_table_add(taken, (char *)path))
+            spec_problem(spec, candidate, "volumes", "two volumes are mounted at %.80s", path);
+    }
+}
+
 static void candidate_check(struct spec *spec, const struct cluster_spec *cluster,
                             const struct candidate *candidate)
 {
+    if (candidate->volumes)
+        volumes_check(spec, candidate);
+    if (cluster->state == CLUSTER_STOPPED && candidate->spot != SPOT_NEVER)
+        spec_problem(
+            spec, candidate, "spot",
+            "spot cannot go with \"state: stopped\", since the node might never start again");
     if (candidate->gpus && candidate->instance_type)
         spec_problem(spec, candidate, "instance_type",
                      "gpus and instance_type each choose the machine; keep one of them");

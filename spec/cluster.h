@@ -31,6 +31,7 @@ struct candidate {
     char *reservation;
     char *subnet;
     char *instance_profile;
+    json_object *volumes; /* each one's name, to where it is mounted */
 };
 
 enum address_choice {
@@ -66,14 +67,20 @@ enum replace {
     REPLACE_DELETE_FIRST,
 };
 
+enum cluster_state {
+    CLUSTER_RUNNING,
+    CLUSTER_STOPPED,
+};
+
 struct cluster_spec {
     struct spec_head head;
     struct candidate first;
     /*
      * Of struct candidate. Once read, each is whole: it has inherited from `first` what it did not
      * write, and spec_given() says so too. A vendor's own names (regions, zones, instance_type,
-     * image, reservation, subnet, instance_profile) do not pass to another provider; zones, subnet
-     * and reservation not to other regions; and gpus and instance_type displace each other.
+     * image, reservation, subnet, instance_profile, volumes) do not pass to another provider;
+     * zones, subnet, volumes and reservation not to other regions; and gpus and instance_type
+     * displace each other.
      */
     GPtrArray *fallbacks;
     int strategy;
@@ -87,13 +94,14 @@ struct cluster_spec {
     GPtrArray *secrets;
     char *workdir;
     char *setup;
+    char *user_data;
     struct ssh_spec *ssh;
     int wait_for;
     int replace;
     bool protect; /* only a written `false` lifts it */
-    /* Each of these has one choice so far, its default: none, running and missing. */
-    int scheduler;
     int state;
+    /* Each of these has one choice so far, its default: none and missing. */
+    int scheduler;
     int repair;
 };
 

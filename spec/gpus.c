@@ -6,6 +6,7 @@
  */
 #include <string.h>
 
+#include "spec/gpu_catalogue.h"
 #include "spec/type.h"
 
 #define COUNT_MAX 64
@@ -19,8 +20,6 @@
 
 /* They say nothing that the rest of a model's name does not. */
 static const char *const brands[] = { "NVIDIA", "TESLA", "GEFORCE", "AMD", "INSTINCT", NULL };
-/* They make another product of the words before them. */
-static const char *const editions[] = { "PRO", "ADA", "TI", "SUPER", NULL };
 /* What drivers and vendors report falls short of these, by ECC or by a decimal gigabyte. */
 static const int64_t sold_gb[] = { 12, 16, 20, 24,  32,  40,  48,  64,
                                    80, 94, 96, 141, 144, 180, 192, 288 };
@@ -332,27 +331,6 @@ const struct type type_gpus = {
     .free = list_free,
 };
 
-/* Whether whole words from the first on, with others left out between them, spell what is wanted.
- */
-static bool words_spell(char *const *words, const char *wanted)
-{
-    for (; *words; words++) {
-        if (**words && g_str_has_prefix(wanted, *words))
-            wanted += strlen(*words);
-        else if (word_index(*words, editions) >= 0)
-            return false;
-    }
-    return !*wanted;
-}
-
-static bool model_matches(char *const *words, const char *wanted)
-{
-    for (; *words; words++)
-        if (**words && g_str_has_prefix(wanted, *words) && words_spell(words, wanted))
-            return true;
-    return false;
-}
-
 /* 0 if neither the figure nor the name tells. */
 static int64_t memory_as_sold_mib(char *const *words, int64_t memory_mib)
 {
@@ -386,5 +364,5 @@ bool gpu_request_accepts(const struct gpu_request *request, const char *model, i
 
     return within(count, request->count_min, request->count_max) &&
            (!sold_mib || within(sold_mib, request->memory_min_mib, request->memory_max_mib)) &&
-           (!request->model || model_matches(words, request->model));
+           (!request->model || gpu_is_model(model, request->model));
 }

@@ -12,7 +12,16 @@
 #include "reconcile/link/link.h"
 
 static const struct kind *const kinds[] = { &cluster_kind, &link_kind, NULL };
-static const struct cloud_ops *const clouds[] = { &aws_ops, &local_ops, &ssh_ops, NULL };
+static const struct cloud_ops *const clouds[] = {
+    // clang-format off
+    &aws_ops,
+    &lambda_ops,
+    &local_ops,
+    &massedcompute_ops,
+    &ssh_ops,
+    NULL,
+    // clang-format on
+};
 
 static const struct command *const commands[] = {
     &init_command,    &validate_command, &schema_command,     &plan_command, &apply_command,

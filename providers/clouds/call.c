@@ -3,7 +3,8 @@
  *
  * 1. A request that creates is sent again only after an answer that rules out its having acted.
  * 2. A call settles only when none of its requests is in flight, so no effect outlives it.
- * 3. Throttling pauses the whole account, since the vendor counts by account.
+ * 3. Once a create has been accepted, no later failure of its call says that nothing was made.
+ * 4. Throttling pauses the whole account, since the vendor counts by account.
  */
 #include "providers/clouds/cloud.h"
 
@@ -13,6 +14,7 @@
 #define FAULT_BUDGET_MS SECONDS(30)
 #define THROTTLE_BUDGET_MS MINUTES(5)
 #define LOGIN_MARGIN_MS MINUTES(5)
+#define POLL_BUDGET_MS MINUTES(15)
 #define PAGES_MAX 10000
 
 struct run {
@@ -20,6 +22,8 @@ struct run {
     struct future *future;
     const cloud_stage *stage;
     unsigned pending;
+    enum cloud_op op;
+    bool created;
     struct error err; /* the first failure, unless a later one leaves a create in doubt */
 };
 
@@ -28,8 +32,9 @@ struct exchange {
     struct cloud_request request;
     char *page;
     unsigned pages, faults, throttles;
-    int64_t began_ms;
+    int64_t began_ms, polled_ms;
     bool has_slot;
+    bool restarted;      /* its pages then share one budget, or it could go round for ever */
     struct timer *timer; /* while it is among the provider's waiting, */
     GList link;          /* by this */
 };
@@ -86,6 +91,10 @@ static void run_fail(struct run *run, const struct error *err)
 {
     if (!run->err.kind || err->kind == ERR_OUTCOME_UNKNOWN)
         run->err = *err;
+    if (run->created && error_may_pass(&run->err))
+        run->err.kind = ERR_OUTCOME_UNKNOWN;
+    else if (run->created && run->err.kind == ERR_UNAVAILABLE)
+        run->err.kind = ERR_CAPACITY;
 }
 
 static void run_advance(struct run *run)
@@ -124,16 +133,26 @@ static void exchange_end(struct exchange *exchange, const struct error *err)
 
 static bool pattern_fits(const char *pattern, const char *text)
 {
-    return !pattern || (text && g_pattern_match_simple(pattern, text));
+    g_autofree char *lower_pattern = g_ascii_strdown(pattern ? pattern : "", -1);
+    g_autofree char *lower_text = g_ascii_strdown(text ? text : "", -1);
+
+    return !pattern || (text && g_pattern_match_simple(lower_pattern, lower_text));
 }
 
-static enum error_kind kind_of_reply(const struct error_rule *rules, long status, const char *code,
+static enum error_kind kind_by_rules(const struct error_rule *rules, long status, const char *code,
                                      const char *message)
 {
     for (const struct error_rule *rule = rules; rule && rule->kind; rule++)
         if ((!rule->status || rule->status == status) && pattern_fits(rule->code, code) &&
             pattern_fits(rule->message, message))
             return rule->kind;
+    return ERR_NONE;
+}
+
+static enum error_kind kind_by_status(long status)
+{
+    if (status == 402)
+        return ERR_BALANCE;
     if (status == 429)
         return ERR_THROTTLED;
     if (status == 401 || status == 403)
@@ -141,21 +160,32 @@ static enum error_kind kind_of_reply(const struct error_rule *rules, long status
     return status >= 500 || status == 408 ? ERR_TRANSIENT : ERR_INVALID;
 }
 
+bool cloud_refusal(const struct cloud_ops *ops, const struct error_rule *own, long status,
+                   const char *code, const char *message, struct error *err)
+{
+    enum error_kind kind = kind_by_rules(own, status, code, message);
+
+    if (!kind)
+        kind = kind_by_rules(ops->errors, status, code, message);
+    if (!kind)
+        kind = kind_by_status(status);
+    if (code)
+        return error_set(err, kind, "%s (%s)", message ? message : "refused", code);
+    return error_set(err, kind, "the API answered HTTP %ld%s%s", status, message ? ": " : "",
+                     message ? message : "");
+}
+
 static bool reply_check(const struct cloud_ops *ops, const struct http_response *response,
                         struct error *err)
 {
     g_autofree char *code = NULL;
     g_autofree char *message = NULL;
-    enum error_kind kind;
 
     if (response->status / 100 == 2)
         return true;
     if (ops->read_error)
         ops->read_error(response, &code, &message);
-    kind = kind_of_reply(ops->errors, response->status, code, message);
-    if (!code)
-        return error_set(err, kind, "the API answered HTTP %ld", response->status);
-    return error_set(err, kind, "%s (%s)", message ? message : "refused", code);
+    return cloud_refusal(ops, NULL, response->status, code, code ? message : NULL, err);
 }
 
 /* Returns false if the failure is final. */
@@ -194,12 +224,25 @@ static void exchange_next_page(struct exchange *exchange, char *page)
 
     g_free(exchange->page);
     exchange->page = page;
-    exchange->faults = exchange->throttles = 0;
-    exchange->began_ms = loop_now_ms(exchange->run->call.provider->world->loop);
+    if (!exchange->restarted) {
+        exchange->faults = exchange->throttles = 0;
+        exchange->began_ms = loop_now_ms(exchange->run->call.provider->world->loop);
+    }
     if (endless)
         exchange_end(exchange, &(struct error){ ERR_FAILED, "the API's pages never end" });
     else
         exchange_schedule(exchange, 0);
+}
+
+static void exchange_poll(struct exchange *exchange, int64_t delay_ms)
+{
+    exchange->faults = exchange->throttles = 0;
+    exchange->began_ms = loop_now_ms(exchange->run->call.provider->world->loop);
+    exchange->polled_ms += delay_ms;
+    if (exchange->polled_ms > POLL_BUDGET_MS)
+        exchange_end(exchange, &(struct error){ ERR_TRANSIENT, "the operation does not end" });
+    else
+        exchange_schedule(exchange, delay_ms);
 }
 
 static void exchange_answered(struct future *future, void *arg)
@@ -217,15 +260,23 @@ static void exchange_answered(struct future *future, void *arg)
     else
         reply.http = future_value(future);
 
-    if (!failure.kind && (!reply.http || reply_check(call->provider->ops, reply.http, &failure)) &&
+    if (!failure.kind &&
+        (!reply.http || request->any_status ||
+         reply_check(call->provider->ops, reply.http, &failure)) &&
         (!request->parse || request->parse(call, &reply, &failure))) {
-        if (reply.next_page)
+        exchange->run->created |= request->creates && exchange->run->op == CLOUD_CREATE;
+        if (reply.again_ms)
+            exchange_poll(exchange, reply.again_ms);
+        else if (reply.next_page)
             exchange_next_page(exchange, reply.next_page);
         else
             exchange_end(exchange, NULL);
         return;
     }
     g_free(reply.next_page);
+    exchange->restarted |= reply.restart;
+    if (reply.restart)
+        g_clear_pointer(&exchange->page, g_free);
     if (request->creates && failure.kind == ERR_TRANSIENT)
         failure.kind = ERR_OUTCOME_UNKNOWN;
     if (exchange_repeat(exchange, &failure, reply.http ? reply.http->retry_after_ms : 0))
@@ -318,15 +369,27 @@ void provider_withhold(struct provider *provider, enum withheld withheld)
     }
 }
 
+/* How long a new create must wait for those before it. */
+static int64_t provider_queue_create(struct provider *provider)
+{
+    int64_t now_ms = loop_now_ms(provider->world->loop);
+    int64_t slot_ms = MAX(provider->creates_paced_until_ms, now_ms);
+
+    provider->creates_paced_until_ms = slot_ms + provider->ops->create_gap_ms;
+    return slot_ms - now_ms;
+}
+
 void cloud_send(struct cloud_call *call, const struct cloud_request *request)
 {
     struct exchange *exchange = g_new0(struct exchange, 1);
+    bool launches = request->creates && ((struct run *)call)->op == CLOUD_CREATE;
+    int64_t delay_ms = launches ? provider_queue_create(call->provider) : 0;
 
     exchange->run = (struct run *)call;
     exchange->request = *request;
-    exchange->began_ms = loop_now_ms(call->provider->world->loop);
+    exchange->began_ms = loop_now_ms(call->provider->world->loop) + delay_ms;
     exchange->run->pending++;
-    exchange_schedule(exchange, 0);
+    exchange_schedule(exchange, delay_ms);
 }
 
 static void run_logged_in(struct future *login, void *arg)
@@ -347,6 +410,19 @@ static bool login_is_spent(const struct provider *provider)
             provider->login_expires_ms - LOGIN_MARGIN_MS < loop_now_ms(provider->world->loop));
 }
 
+GPtrArray *provider_regions(const struct provider *provider, const struct candidate *candidate)
+{
+    GPtrArray *regions = g_ptr_array_new_with_free_func(g_free);
+
+    if (provider->ops->features & CLOUD_ONE_LISTING)
+        return regions;
+    EACH(const char, region, candidate->regions)
+        g_ptr_array_add(regions, g_strdup(region));
+    if (!regions->len && provider->ops->default_regions)
+        provider->ops->default_regions(provider, candidate, regions);
+    return regions;
+}
+
 struct future *cloud_start(struct provider *provider, enum cloud_op op,
                            const struct cloud_input *input)
 {
@@ -354,6 +430,7 @@ struct future *cloud_start(struct provider *provider, enum cloud_op op,
     struct run *run = g_new0(struct run, 1);
 
     run->future = future_ref(future);
+    run->op = op;
     run->stage = provider->ops->stages[op];
     run->call = (struct cloud_call){
         .provider = provider,
@@ -364,6 +441,11 @@ struct future *cloud_start(struct provider *provider, enum cloud_op op,
         .out.sides = g_ptr_array_new_with_free_func(side_free),
         .notes = json_object_new_object(),
     };
+    if (op == CLOUD_OFFERS && !input->region && input->candidate) {
+        g_autoptr(GPtrArray) regions = provider_regions(provider, input->candidate);
+
+        run->call.in.region = g_intern_string(array_at(regions, 0));
+    }
     if (op == CLOUD_LOGIN || !run->stage) {
         run_advance(run);
         return future;

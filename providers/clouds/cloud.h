@@ -15,7 +15,9 @@
 #include "transports/control/world.h"
 
 struct cloud_call;
+struct cloud_ops;
 struct provider;
+struct rest_api;
 
 /* The start of each type's own settings, which its schema describes. */
 struct provider_spec {
@@ -34,14 +36,17 @@ struct provider_spec {
 enum cloud_op {
     CLOUD_LOGIN,   /* optional: get credentials; runs before the others, and again on expiry */
     CLOUD_REGIONS, /* optional: every region of the account -> regions */
-    CLOUD_OFFERS,  /* candidate -> offers, best first; none is not an error */
+    CLOUD_OFFERS,  /* candidate -> offers, best first; none is not an error. A candidate that names
+                      no machine asks for all, and with no region the provider's default is meant */
     CLOUD_LIST,    /* identity.project, ids -> account or credential, instances, sides */
     CLOUD_PREPARE, /* optional: identity, candidate, offer, rules, public_key, sides -> prepared */
     CLOUD_CREATE,  /* identity, candidate, offer, prepared, count, token -> instances */
     CLOUD_FINISH,  /* optional: give the unfinished `targets` what create could not */
     CLOUD_TAG,     /* put identity's project, owner, cluster, protect and labels on targets and
-                      sides, take off dropped_labels; a target without an owner gets all of its own */
+                      sides, take off dropped_labels; a target without an owner gets all of its own.
+                      Optional: without it, `protect` and adoption are in the journal alone */
     CLOUD_START,   /* optional: start the stopped targets */
+    CLOUD_STOP,    /* optional: stop the running targets, keeping their disks */
     CLOUD_DELETE,  /* delete the targets */
     CLOUD_CLEANUP, /* optional: delete the sides, in the order of their kinds */
     CLOUD_OP_COUNT,
@@ -57,7 +62,8 @@ struct cloud_input {
     const GPtrArray *ids;
     /* Prepare leaves the cluster's firewall letting in exactly these, sorted rule_text(). */
     const GPtrArray *rules;
-    const char *public_key;
+    const char *public_key; /* for prepare and create, */
+    const char *user_data;  /* like the cluster's own script, which boot.h delivers */
     /* Of struct side. For prepare, the cluster's and the project's that were last listed. */
     const GPtrArray *sides;
     const GPtrArray *targets; /* of struct instance */
@@ -66,6 +72,11 @@ struct cloud_input {
     int64_t count;     /* all or none, with ranks from identity.rank up */
     const char *token; /* the same whenever this create is sent again */
     bool private_only; /* nodes are reached by their private address and need no other */
+
+    /* For stamp.h, which tells names from their digests. Any may be NULL. */
+    const char *owner;
+    GHashTable *clusters;       /* each known cluster's name, by its stamp_cluster() */
+    const json_object *adopted; /* ids, to the owner that their names still show */
 
     bool instances_only; /* list may leave out the sides */
     bool firewall_only;  /* prepare is a repair of the firewall, and no create follows */
@@ -97,6 +108,8 @@ struct cloud_reply {
     const struct shell_result *shell; /* likewise, for a command; any exit status is a reply */
     void *arg;                        /* the request's */
     char *next_page;                  /* set it, and the request is built again with this page */
+    bool restart;                     /* if parse fails, a repeat is of the first page */
+    int64_t again_ms; /* set it, and the same request is sent again after that long */
 };
 
 #define TOLERATE(kind) (1u << (kind))
@@ -114,6 +127,7 @@ struct cloud_request {
     void *arg;
     GDestroyNotify arg_free;
     bool shell;        /* send gives a struct shell_result */
+    bool any_status;   /* parse judges the status itself, with cloud_refusal() */
     bool creates;      /* never repeated once it may have arrived: that is ERR_OUTCOME_UNKNOWN */
     bool once;         /* not worth repeating */
     bool lagging;      /* names what may be too new to be seen, so ERR_GONE is repeated a while */
@@ -130,19 +144,39 @@ struct error_rule {
     const char *message; /* like code, for a vendor that gives several errors one code */
 };
 
+/*
+ * Sets the error that a vendor's answer means, and returns false. The first rule that fits decides:
+ * of `own`, then of the cloud's, and then the status does. Any pointer but ops and err may be NULL.
+ */
+bool cloud_refusal(const struct cloud_ops *ops, const struct error_rule *own, long status,
+                   const char *code, const char *message, struct error *err);
+
 enum cloud_feature {
-    CLOUD_HAS_REGIONS = 1 << 0, /* and zones */
+    CLOUD_HAS_REGIONS = 1 << 0,
     CLOUD_HAS_GPUS = 1 << 1,
-    CLOUD_HAS_TYPES = 1 << 2, /* instance_type, image, disk and max_price */
+    CLOUD_HAS_TYPES = 1 << 2, /* instance_type */
     CLOUD_HAS_SPOT = 1 << 3,
     CLOUD_HAS_FABRIC = 1 << 4,
-    CLOUD_HAS_FIREWALL = 1 << 5, /* ports, ssh.from and ssh.address */
+    CLOUD_HAS_FIREWALL = 1 << 5, /* ports and ssh.from */
     CLOUD_HAS_RESERVATIONS = 1 << 6,
     CLOUD_HAS_SUBNETS = 1 << 7,
     CLOUD_HAS_PROFILES = 1 << 8,
     CLOUD_HAS_SSH = 1 << 9,
     /* The user's own machines: a fixed set, which gpuprov borrows and logs in to as the user. */
     CLOUD_OWN_HOSTS = 1 << 10,
+    CLOUD_HAS_ZONES = 1 << 11,
+    CLOUD_HAS_IMAGES = 1 << 12,
+    CLOUD_HAS_DISKS = 1 << 13, /* of a size that can be chosen */
+    CLOUD_HAS_LABELS = 1 << 14,
+    CLOUD_HAS_PRIVATE_NETWORK = 1 << 15, /* ssh.address */
+    CLOUD_HAS_USER_DATA = 1 << 16,
+    CLOUD_HAS_VOLUMES = 1 << 17,
+    CLOUD_SHARES_VOLUMES = 1 << 18, /* several nodes can mount one */
+    /* One listing covers the account. Calls get no region; offers and instances name their own. */
+    CLOUD_ONE_LISTING = 1 << 19,
+    /* Its firewall knows only CIDR ranges, so it gets nodes' addresses in place of RULE_FROM_*. */
+    CLOUD_RULES_BY_ADDRESS = 1 << 20,
+    CLOUD_BILLS_STOPPED = 1 << 21,
 };
 
 struct cloud_ops {
@@ -153,6 +187,9 @@ struct cloud_ops {
     int64_t create_lag_ms;  /* the same for a create that got no reply; it includes the above */
     int64_t request_gap_ms; /* the vendor's sustained pace, */
     int64_t request_burst;  /* and how many requests may run ahead of it */
+    int64_t create_gap_ms;  /* the least time between two creates, where that is longer */
+    int64_t user_data_max;  /* bytes; 0 is no bound */
+    const struct rest_api *api;                /* for the adapters that are built on rest.h */
     const cloud_stage *stages[CLOUD_OP_COUNT]; /* each ends in NULL */
 
     /* For replies that are not 2xx. The first rule that fits decides, and then the status. */
@@ -196,6 +233,7 @@ struct provider {
     /* The rest is call.c's. */
     struct future *login;
     int64_t paced_until_ms;
+    int64_t creates_paced_until_ms;
     int64_t throttled_until_ms;
     GQueue waiting;
     enum withheld withheld;
@@ -209,10 +247,15 @@ DEFINE_AUTO(provider)
 /* From now on, such a request is ERR_CANCELLED if it has to wait for its turn or to be repeated. */
 void provider_withhold(struct provider *provider, enum withheld withheld);
 
+/* The regions in which to ask about a candidate. None means one call, with no region. */
+GPtrArray *provider_regions(const struct provider *provider, const struct candidate *candidate);
+
 /* Gives a struct cloud_output. An operation that the cloud leaves out succeeds with nothing. */
 struct future *cloud_start(struct provider *provider, enum cloud_op op,
                            const struct cloud_input *input);
 
 extern const struct cloud_ops aws_ops;
+extern const struct cloud_ops lambda_ops;
 extern const struct cloud_ops local_ops;
+extern const struct cloud_ops massedcompute_ops;
 extern const struct cloud_ops ssh_ops;

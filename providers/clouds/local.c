@@ -383,6 +383,7 @@ static const struct schema local_schema = {
 
 const struct cloud_ops local_ops = {
     .schema = &local_schema,
+    .features = CLOUD_HAS_LABELS,
     .batch_max = 10000,
     .stages = {
         [CLOUD_OFFERS] = (const cloud_stage[]){ offers_stage, NULL },

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "spec/gpu_catalogue.h"
+
 #define TAG_PREFIX "gpuprov:"
 #define TAG_OWNER "gpuprov:owner"
 #define TAG_CLUSTER "gpuprov:cluster"
@@ -19,6 +21,7 @@ const struct member identity_members[] = {
 };
 
 const struct member offer_members[] = {
+    { MEMBER(offer, region, MEMBER_STRING) },
     { MEMBER(offer, zone, MEMBER_STRING) },
     { MEMBER(offer, instance_type, MEMBER_STRING) },
     { MEMBER(offer, gpu, MEMBER_STRING) },
@@ -27,10 +30,13 @@ const struct member offer_members[] = {
     { MEMBER(offer, spot, MEMBER_BOOL) },
     { MEMBER(offer, price_microusd, MEMBER_INT) },
     { MEMBER(offer, price_estimated, MEMBER_BOOL) },
+    { MEMBER(offer, stock, MEMBER_INT) },
+    { MEMBER(offer, handle, MEMBER_STRING) },
     { MEMBER(offer, image, MEMBER_STRING) },
     { MEMBER(offer, reservation, MEMBER_STRING) },
     { MEMBER(offer, subnet, MEMBER_STRING) },
     { MEMBER(offer, instance_profile, MEMBER_STRING) },
+    { MEMBER(offer, volumes, MEMBER_JSON) },
     { 0 },
 };
 
@@ -38,6 +44,7 @@ const struct member access_members[] = {
     { MEMBER(access, public_address, MEMBER_STRING) },
     { MEMBER(access, private_address, MEMBER_STRING) },
     { MEMBER(access, port, MEMBER_INT) },
+    { MEMBER(access, private_port, MEMBER_INT) },
     { MEMBER(access, user, MEMBER_STRING) },
     { MEMBER(access, directory, MEMBER_STRING) },
     { 0 },
@@ -100,6 +107,16 @@ void offer_free(void *offer)
     g_free(offer);
 }
 
+void offer_set_gpus(struct offer *offer, const char *spelling, int64_t count, int64_t memory_mib)
+{
+    if (!spelling || count <= 0)
+        return;
+    g_free(offer->gpu);
+    offer->gpu_memory_mib = memory_mib;
+    offer->gpu = gpu_identify(spelling, &offer->gpu_memory_mib);
+    offer->gpu_count = count;
+}
+
 void instance_free(void *pointer)
 {
     struct instance *instance = pointer;
@@ -111,6 +128,8 @@ void instance_free(void *pointer)
     members_done(identity_members, &instance->identity);
     members_done(offer_members, &instance->offer);
     members_done(access_members, &instance->access);
+    json_object_put(instance->listed);
+    json_object_put(instance->tags);
     g_free(instance);
 }
 
@@ -122,6 +141,7 @@ void side_free(void *pointer)
         return;
     g_free(side->id);
     g_free(side->name);
+    g_free(side->region);
     g_free(side->instance_id);
     members_done(identity_members, &side->identity);
     g_clear_pointer(&side->rules, g_ptr_array_unref);
@@ -136,6 +156,10 @@ const char *side_kind_name(enum side_kind kind)
         [SIDE_PLACEMENT_GROUP] = "placement group",
         [SIDE_FIREWALL] = "firewall",
         [SIDE_KEY] = "key",
+        [SIDE_SCRIPT] = "script",
+        [SIDE_FABRIC] = "fabric",
+        [SIDE_TAG] = "tag",
+        [SIDE_NETWORK] = "network",
     };
 
     return names[kind];

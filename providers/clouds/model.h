@@ -30,6 +30,12 @@ void identity_from_tags(struct identity *identity, json_object *tags);
 #define TAG_PROJECT "gpuprov:project"
 #define TAG_RANK "gpuprov:rank"
 
+enum stock {
+    STOCK_UNKNOWN, /* only a create will tell */
+    STOCK_YES,
+    STOCK_NO,
+};
+
 /* One kind of machine in one zone: what can be asked for, and what an instance turned out to be. */
 struct offer {
     char *zone;
@@ -45,10 +51,17 @@ struct offer {
     char *reservation;
     char *subnet;
     char *instance_profile;
+    json_object *volumes; /* each one's name, to where it is mounted */
+    /* Where it is, and whether it can be had. */
+    char *region;  /* in lower case; only a CLOUD_ONE_LISTING provider names it */
+    int64_t stock; /* enum stock */
+    char *handle;  /* whatever else the adapter needs to order it */
 };
 
 extern const struct member offer_members[];
 void offer_free(void *offer);
+/* From any spelling of the model. The memory is each GPU's, or 0 if the vendor gives no figure. */
+void offer_set_gpus(struct offer *offer, const char *spelling, int64_t count, int64_t memory_mib);
 
 enum instance_state {
     INSTANCE_BOOTING,
@@ -58,15 +71,18 @@ enum instance_state {
     INSTANCE_DELETING,
     INSTANCE_GONE,
     INSTANCE_UNREACHABLE, /* could not be asked, unlike the rest of the listing; has only an id */
+    INSTANCE_FAILED,      /* will not run, and is there until it is deleted */
+    INSTANCE_PREEMPTED,   /* the same, because the vendor took it back */
 };
 
 /* How an instance is reached. */
 struct access {
     char *public_address;
     char *private_address;
-    int64_t port;    /* of SSH; 0 for a node on this machine, which needs none */
-    char *user;      /* the image's or the host's login */
-    char *directory; /* the agent's, where the provider chooses it */
+    int64_t port;         /* of SSH; 0 for a node on this machine, which needs none */
+    char *user;           /* the image's or the host's login */
+    char *directory;      /* the agent's, where the provider chooses it */
+    int64_t private_port; /* of SSH on the private address, where `port` is a mapped one */
 };
 
 extern const struct member access_members[];
@@ -81,9 +97,18 @@ struct instance {
     struct identity identity;
     struct offer offer;
     struct access access;
+    /* Optional, and never stored or shown. A target has those of the last listing, if it was in it.
+     */
+    json_object *listed; /* the vendor's own record */
+    json_object *tags;   /* every tag, as an object of strings */
 };
 
 void instance_free(void *pointer);
+
+static inline bool instance_has_failed(const struct instance *instance)
+{
+    return instance->state == INSTANCE_FAILED || instance->state == INSTANCE_PREEMPTED;
+}
 
 /* Listed in the order in which they can be deleted. */
 enum side_kind {
@@ -92,6 +117,11 @@ enum side_kind {
     SIDE_PLACEMENT_GROUP,
     SIDE_FIREWALL,
     SIDE_KEY,
+    SIDE_SCRIPT,
+    SIDE_FABRIC,
+    SIDE_TAG,
+    SIDE_NETWORK,
+    SIDE_KIND_COUNT,
 };
 
 /* Anything of ours that is not an instance. */
@@ -103,6 +133,8 @@ struct side {
     char *instance_id; /* the instance that a disk or an address is attached to, or NULL */
     int64_t price_microusd;
     GPtrArray *rules; /* of a cluster's firewall: what it lets in, as rule_text(), sorted */
+    char *region;     /* as in an offer; NULL if it serves them all */
+    bool stamped;     /* its name is its identity, so only the journal can record a new owner */
 };
 
 void side_free(void *pointer);

@@ -371,7 +371,7 @@ static void ssh_host_login(struct provider *provider, const char *id, struct ssh
 
 const struct cloud_ops ssh_ops = {
     .schema = &ssh_schema,
-    .features = CLOUD_OWN_HOSTS | CLOUD_HAS_SSH | CLOUD_HAS_GPUS,
+    .features = CLOUD_OWN_HOSTS | CLOUD_HAS_SSH | CLOUD_HAS_GPUS | CLOUD_HAS_LABELS,
     .batch_max = 1,
     .create_lag_ms = SECONDS(3),
     .stages[CLOUD_OFFERS] = (const cloud_stage[]){ offers, NULL },

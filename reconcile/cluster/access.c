@@ -37,6 +37,7 @@ const char *node_host(const struct node *node)
 struct node_network node_network(const struct node *node)
 {
     g_autoptr(json_object) facts = node_facts(node);
+    g_autofree char *site = g_strjoin("/", node->place->record.key, node->offer.region, NULL);
 
     return (struct node_network){
         .engine = node->cluster->fleet->engine,
@@ -45,7 +46,7 @@ struct node_network node_network(const struct node *node)
         .dialled = node_host(node),
         .reported =
             g_intern_string(json_object_get_string(json_at(json_get(facts, "addresses"), 0))),
-        .site = node->place->record.key,
+        .site = g_intern_string(site),
         .fabric = node->identity.fabric,
     };
 }
@@ -56,7 +57,7 @@ static void fleet_make_key(struct fleet *fleet)
         project_key(fleet->engine->project, "login", &fleet->private_key, &fleet->public_key);
 }
 
-char *cluster_public_key(struct cluster *cluster, struct error *err)
+static char *cluster_public_key(struct cluster *cluster, struct error *err)
 {
     const char *key_file = cluster_settings(cluster)->ssh->key_file;
 
@@ -64,6 +65,13 @@ char *cluster_public_key(struct cluster *cluster, struct error *err)
         return key_file_public(key_file, err);
     fleet_make_key(cluster->fleet);
     return g_strdup(cluster->fleet->public_key);
+}
+
+bool cluster_load_key(struct cluster *cluster, struct error *err)
+{
+    if (!cluster->public_key)
+        cluster->public_key = cluster_public_key(cluster, err);
+    return cluster->public_key != NULL;
 }
 
 /* A node keeps the key that it was made for. If that file has moved, the spec says where to. */
@@ -214,7 +222,8 @@ static json_object *peer_describe(struct node *node, bool spread)
     json_set_int(peer, "rank", node->identity.rank);
     json_set_string(peer, "address", public ? access->public_address : access->private_address);
     if (login.agent.ssh) {
-        json_set_int(peer, "port", login.ssh.port);
+        json_set_int(peer, "port",
+                     !public && access->private_port ? access->private_port : login.ssh.port);
         json_set_string(peer, "user", login.ssh.user);
         json_set_string(peer, "host_key", pin_get(node->cluster->fleet->ledger, login.ssh.alias));
     }
@@ -229,7 +238,7 @@ static json_object *peers_describe(struct cluster *cluster)
 
     cluster->peers_use_ssh = false;
     EACH(const struct node, node, members) {
-        spread |= node->place != ((const struct node *)members->pdata[0])->place;
+        spread |= !nodes_are_neighbours(node, members->pdata[0]);
         cluster->peers_use_ssh |= (node->place->provider->ops->features & CLOUD_HAS_SSH) != 0;
     }
     EACH(struct node, node, members)

@@ -31,25 +31,56 @@ static void check_features(struct spec *spec, const struct provider *provider,
         unsigned feature;
     } uses[] = {
         { c, "regions", array_length(c->regions), CLOUD_HAS_REGIONS },
-        { c, "zones", array_length(c->zones), CLOUD_HAS_REGIONS },
+        { c, "zones", array_length(c->zones), CLOUD_HAS_ZONES },
         { c, "gpus", array_length(c->gpus), CLOUD_HAS_GPUS },
         { c, "instance_type", c->instance_type, CLOUD_HAS_TYPES },
-        { c, "image", c->image, CLOUD_HAS_TYPES },
+        { c, "image", c->image, CLOUD_HAS_IMAGES },
         { c, "spot", c->spot == SPOT_ALWAYS, CLOUD_HAS_SPOT },
         { c, "fabric", c->fabric != FABRIC_NONE, CLOUD_HAS_FABRIC },
         { c, "reservation", c->reservation, CLOUD_HAS_RESERVATIONS },
         { c, "subnet", c->subnet, CLOUD_HAS_SUBNETS },
         { c, "instance_profile", c->instance_profile, CLOUD_HAS_PROFILES },
-        { cluster, "disk", cluster->disk, CLOUD_HAS_TYPES },
+        { c, "volumes", c->volumes, CLOUD_HAS_VOLUMES },
+        { cluster, "disk", cluster->disk, CLOUD_HAS_DISKS },
+        { cluster, "labels", cluster->labels, CLOUD_HAS_LABELS },
+        { cluster, "user_data", cluster->user_data, CLOUD_HAS_USER_DATA },
         { cluster, "ports", array_length(cluster->ports), CLOUD_HAS_FIREWALL },
         { ssh, "from", spec_given(ssh, "from"), CLOUD_HAS_FIREWALL },
-        { ssh, "address", ssh->address != ADDRESS_PUBLIC, CLOUD_HAS_FIREWALL },
+        { ssh, "address", ssh->address != ADDRESS_PUBLIC, CLOUD_HAS_PRIVATE_NETWORK },
         { ssh, "user", ssh->user, CLOUD_HAS_SSH },
         { ssh, "key_file", ssh->key_file, CLOUD_HAS_SSH },
     };
 
     for (size_t i = 0; i < G_N_ELEMENTS(uses); i++)
         check_feature(spec, provider, uses[i].object, uses[i].key, uses[i].used, uses[i].feature);
+}
+
+static void check_limits(struct spec *spec, const struct provider *provider,
+                         const struct cluster_spec *cluster, const struct candidate *candidate)
+{
+    const struct cloud_ops *ops = provider->ops;
+    unsigned sharing = ops->features & (CLOUD_HAS_VOLUMES | CLOUD_SHARES_VOLUMES);
+
+    if (cluster->state == CLUSTER_STOPPED && !ops->stages[CLOUD_STOP])
+        spec_problem(spec, cluster, "state", "provider %s does not support `state: stopped`%s",
+                     provider->name,
+                     ops->features & CLOUD_BILLS_STOPPED ? ": it bills a stopped node in full"
+                                                         : "");
+    if (candidate->volumes && cluster->nodes > 1 && sharing == CLOUD_HAS_VOLUMES)
+        spec_problem(spec, candidate, "volumes",
+                     "a volume of provider %s serves one node, and the cluster has %d",
+                     provider->name, (int)cluster->nodes);
+    if (cluster->user_data && ops->user_data_max &&
+        (int64_t)strlen(cluster->user_data) > ops->user_data_max)
+        spec_problem(spec, cluster, "user_data",
+                     "provider %s takes at most %d bytes of `user_data`; move the rest to `setup`",
+                     provider->name, (int)ops->user_data_max);
+    if (cluster->protect && !ops->stages[CLOUD_TAG] && spec_project(spec) &&
+        spec_project(spec)->owner)
+        spec_problem(spec, cluster, "protect",
+                     "provider %s has no tags, so `protect` cannot bind the other runs that share "
+                     "this `owner`",
+                     provider->name);
 }
 
 /* Each host is one node, so the clusters of a provider share its hosts out. */
@@ -119,6 +150,7 @@ static void check_candidate(struct checking *checking, const struct cluster_spec
                      "%s needs an entry under `providers`: %s", candidate->provider, err.text);
     } else {
         check_features(checking->spec, provider, cluster, candidate);
+        check_limits(checking->spec, provider, cluster, candidate);
         if (ops->hosts)
             check_hosts(checking, provider, cluster, candidate);
         if (ops->check)

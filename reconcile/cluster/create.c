@@ -97,6 +97,8 @@ static struct step create_looking(struct task *task)
                              &(struct error){ ERR_CAPACITY, "only some of the nodes were made" });
     if (creation->sends == SENDS_MAX)
         return creation_fail(task, &creation->failure);
+    if (!cluster_load_key(creation->first->cluster, &creation->failure))
+        return creation_fail(task, &creation->failure);
     refusal = creation_refusal(creation);
     if (refusal)
         return step_fail_to(task, CREATE_FAILED, ERR_UNAVAILABLE, refusal);
@@ -144,6 +146,8 @@ static struct step create_sending(struct task *task)
         .prepared = first->cluster->prepared,
         .count = creation->nodes->len,
         .token = creation->token,
+        .public_key = first->cluster->public_key,
+        .user_data = first->cluster->want->user_data,
         .private_only = first->cluster->want->ssh->address == ADDRESS_PRIVATE,
     };
 

@@ -112,6 +112,8 @@ static const char *leaving_reason(const struct node *node)
 {
     if (node->doomed)
         return str_equal(node->record.state, "leaked") ? "it leaked" : "its teardown did not end";
+    if (node->record.stored && !node->launching)
+        return "it was preempted";
     return node->launching ? "its launch is no longer wanted"
                            : "it is left from an abandoned attempt";
 }

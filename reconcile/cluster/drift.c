@@ -60,7 +60,15 @@ static const char *node_ailment(struct plan *plan, struct node *node,
     g_autofree char *fault = node->facts && !node->offer.gpu_count ? node_gpu_fault(node) : NULL;
     bool contacted = node->cluster->want->wait_for == WAIT_FOR_HEALTHY;
 
+    if (node->cluster->want->state == CLUSTER_STOPPED) {
+        bool stopped = !instance || instance->state == INSTANCE_STOPPED;
+
+        *start = NODE_STOPPING;
+        return stopped && node_state(node) == NODE_PARKED ? NULL : "the cluster is to be stopped";
+    }
     *start = NODE_BOOTING;
+    if (instance && instance_has_failed(instance))
+        return "its provider says that it has failed";
     if (instance && (instance->state == INSTANCE_STOPPED || instance->state == INSTANCE_STOPPING))
         return "it was stopped, and is started again";
     if (instance && (instance->state == INSTANCE_BOOTING || instance->unfinished))
@@ -96,7 +104,7 @@ static struct task *drift_node_task(struct drift *drift, struct node *node, enum
 {
     node->task = draft_build(drift->draft, node_task(node, start));
     /* It can be told of its peers only once they are settled. A boot need not wait for that. */
-    if (start != NODE_BOOTING) {
+    if (start != NODE_BOOTING && start != NODE_STOPPING) {
         task_after(node->task, drift->draft->removed);
         task_after(node->task, drift->draft->launch);
     }
@@ -119,7 +127,10 @@ static void drift_adopt(struct drift *drift, struct node *node, const struct ins
     action->task = ours ? draft->record : draft_build(draft, tag_task(node));
     if (node->replaced)
         return;
-    task_needs(drift_node_task(drift, node, NODE_BOOTING), action->task);
+    task_needs(drift_node_task(drift, node,
+                               draft->cluster->want->state == CLUSTER_STOPPED ? NODE_STOPPING
+                                                                              : NODE_BOOTING),
+               action->task);
     action->task = node->task;
 }
 
@@ -149,7 +160,10 @@ static void drift_node(struct drift *drift, struct node *node, bool protect,
         return;
     }
     from.reason = ailment;
-    if (instance && instance->state == INSTANCE_STOPPED) {
+    if (start == NODE_STOPPING) {
+        node_cost(node, &from.cost, -1);
+    } else if (instance && instance->state == INSTANCE_STOPPED &&
+               !node_provider_has(node, CLOUD_BILLS_STOPPED)) {
         cost_add(&from.cost, node->offer.price_microusd, node->offer.price_estimated, 1);
         from.spends = node->offer.price_microusd != 0;
     }
@@ -164,19 +178,21 @@ static void drift_leaver(struct drift *drift, struct node *node, bool protect)
     const struct instance *instance;
 
     node_presence(node, &instance);
-    if (node->cluster->forbids_deletes && instance && instance->identity.protect != protect)
+    if (node->cluster->forbids_deletes && instance && instance->identity.protect != protect &&
+        node->place->provider->ops->stages[CLOUD_TAG])
         g_ptr_array_add(drift->untagged, node);
 }
 
 static void drift_firewall(struct drift *drift, struct node *node)
 {
     struct cluster *cluster = node->cluster;
-    g_autoptr(GPtrArray) rules = firewall_rules(cluster, node->place);
+    g_autoptr(GPtrArray) rules = firewall_rules(node);
     g_autoptr(json_object) wanted = json_from_strings(rules);
     g_autoptr(json_object) found = NULL;
 
     EACH(const struct side, side, group_get(node->place->sides_by_cluster, cluster->record.key)) {
-        if (side->kind != SIDE_FIREWALL || !side_is_ours(node->place, side))
+        if (side->kind != SIDE_FIREWALL || !side_is_ours(node->place, side) ||
+            (side->region && !str_equal(side->region, node_region(node))))
             continue;
         json_object_put(found);
         found = json_from_strings(side->rules);
@@ -191,18 +207,12 @@ static void drift_firewall(struct drift *drift, struct node *node)
 
 static void drift_firewalls(struct drift *drift)
 {
-    g_autoptr(GPtrArray) places = g_ptr_array_new();
+    g_autoptr(GPtrArray) seen = g_ptr_array_new();
 
-    EACH(struct node, node, drift->draft->cluster->nodes) {
-        struct place *place = node->place;
-
-        if (node->role != ROLE_MEMBER || !node->record.stored || !place->sides ||
-            !(place->provider->ops->features & CLOUD_HAS_FIREWALL) ||
-            g_ptr_array_find(places, place, NULL))
-            continue;
-        g_ptr_array_add(places, place);
-        drift_firewall(drift, node);
-    }
+    EACH(struct node, node, drift->draft->cluster->nodes)
+        if (node->role == ROLE_MEMBER && node->record.stored && node->place->sides &&
+            node_provider_has(node, CLOUD_HAS_FIREWALL) && neighbourhoods_add(seen, node))
+            drift_firewall(drift, node);
 }
 
 static const char *drift_reason(const struct drift *drift, size_t spec_changes)

@@ -7,6 +7,8 @@
 
 #include <string.h>
 
+#include "providers/clouds/stamp.h"
+
 static void cluster_done(void *record)
 {
     struct cluster *cluster = record;
@@ -73,10 +75,15 @@ static void place_done(void *record)
 }
 
 static const struct member place_stored[] = {
-    { MEMBER(place, provider_name, MEMBER_STRING) }, { MEMBER(place, type, MEMBER_STRING) },
-    { MEMBER(place, region, MEMBER_STRING) },        { MEMBER(place, settings, MEMBER_JSON) },
-    { MEMBER(place, endpoint, MEMBER_STRING) },      { MEMBER(place, account, MEMBER_STRING) },
-    { MEMBER(place, credential, MEMBER_STRING) },    { 0 },
+    { MEMBER(place, provider_name, MEMBER_STRING) },
+    { MEMBER(place, type, MEMBER_STRING) },
+    { MEMBER(place, region, MEMBER_STRING) },
+    { MEMBER(place, settings, MEMBER_JSON) },
+    { MEMBER(place, endpoint, MEMBER_STRING) },
+    { MEMBER(place, account, MEMBER_STRING) },
+    { MEMBER(place, credential, MEMBER_STRING) },
+    { MEMBER(place, adopted, MEMBER_JSON) },
+    { 0 },
 };
 
 static const struct member nothing_stored[] = { { 0 } };
@@ -87,6 +94,11 @@ const struct record_type node_type = { "node", sizeof(struct node), node_stored,
 const struct record_type place_type = { "place", sizeof(struct place), place_stored, place_done };
 const struct record_type tombstone_type = { "tombstone", sizeof(struct tombstone), nothing_stored };
 
+static void fleet_learn_name(struct fleet *fleet, const char *name)
+{
+    g_hash_table_replace(fleet->names, stamp_cluster(name), g_strdup(name));
+}
+
 struct cluster *cluster_get(struct fleet *fleet, const char *name)
 {
     g_autofree char *address = g_strconcat("cluster/", name, NULL);
@@ -96,6 +108,7 @@ struct cluster *cluster_get(struct fleet *fleet, const char *name)
         cluster->fleet = fleet;
         cluster->nodes = g_ptr_array_new();
         g_ptr_array_add(fleet->clusters, cluster);
+        fleet_learn_name(fleet, name);
     }
     return cluster;
 }
@@ -225,12 +238,10 @@ static struct provider *spec_provider(struct fleet *fleet, const char *name)
 GPtrArray *candidate_places(struct fleet *fleet, const struct candidate *candidate)
 {
     struct provider *provider = spec_provider(fleet, candidate->provider);
-    g_autoptr(GPtrArray) defaults = g_ptr_array_new_with_free_func(g_free);
+    g_autoptr(GPtrArray) regions = provider_regions(provider, candidate);
     GPtrArray *places = g_ptr_array_new();
 
-    if (!array_length(candidate->regions) && provider->ops->default_regions)
-        provider->ops->default_regions(provider, candidate, defaults);
-    EACH(const char, region, defaults->len ? defaults : candidate->regions)
+    EACH(const char, region, regions)
         g_ptr_array_add(places, place_get(fleet, provider, region));
     if (!places->len)
         g_ptr_array_add(places, place_get(fleet, provider, NULL));
@@ -261,6 +272,26 @@ struct node *node_new(struct cluster *cluster, struct place *place, const char *
 void node_touch(struct node *node)
 {
     ledger_touch(node->cluster->fleet->ledger, &node->record);
+}
+
+const char *offer_region(const struct offer *offer, const struct place *place)
+{
+    return place->region ? place->region : offer->region;
+}
+
+const char *node_region(const struct node *node)
+{
+    return offer_region(&node->offer, node->place);
+}
+
+bool nodes_are_neighbours(const struct node *node, const struct node *other)
+{
+    return node->place == other->place && str_equal(node_region(node), node_region(other));
+}
+
+bool node_provider_has(const struct node *node, enum cloud_feature feature)
+{
+    return node->place->provider->ops->features & feature;
 }
 
 void node_count(const struct node *node, int change)
@@ -322,6 +353,7 @@ static void fleet_load_spec(struct fleet *fleet, const struct spec *spec)
     EACH(const struct cluster_spec, want, spec_entries(spec, &cluster_section)) {
         const struct candidate *candidate;
 
+        fleet_learn_name(fleet, want->head.name);
         for (guint i = 0; (candidate = cluster_candidate(want, i)); i++) {
             g_autoptr(GPtrArray) places = candidate_places(fleet, candidate);
 
@@ -375,6 +407,7 @@ static void fleet_unload(void *state)
     g_ptr_array_unref(fleet->jobs);
     g_ptr_array_unref(fleet->problems);
     g_hash_table_unref(fleet->sites);
+    g_hash_table_unref(fleet->names);
     json_object_put(fleet->openings);
     g_array_unref(fleet->partings);
     g_free(fleet->private_key);
@@ -403,6 +436,7 @@ static void *fleet_load(struct engine *engine, struct error *err)
         .clusters = g_ptr_array_new(),
         .places = g_ptr_array_new(),
         .sites = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
+        .names = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
         .kept = g_ptr_array_new_with_free_func((GDestroyNotify)future_free),
         .jobs = g_ptr_array_new_with_free_func(g_free),
         .problems = g_ptr_array_new_with_free_func(g_free),

@@ -28,6 +28,7 @@ struct place {
     char *endpoint;
     char *account;
     char *credential;
+    json_object *adopted; /* ids that --adopt took, to the owner that their names still show */
 
     /* Of this pass. */
     struct fleet *fleet;
@@ -152,7 +153,7 @@ struct node {
     int64_t billed_microusd; /* its part of the fleet's spending */
     uint64_t acted_tick;     /* when its last effect ended */
     struct future *probe;
-    bool just_started, finish_asked, configured, setup_asked;
+    bool just_started, finish_asked, stop_asked, configured, setup_asked;
     unsigned deletes, workdir_tries;
 };
 
@@ -172,6 +173,7 @@ struct fleet {
     GPtrArray *clusters; /* by name */
     GPtrArray *places;
     GHashTable *sites;
+    GHashTable *names;      /* of the clusters of the spec and the journal, by stamp_cluster() */
     GPtrArray *kept;        /* of the futures that choices point into */
     GPtrArray *jobs;        /* of the sweep's tasks */
     GPtrArray *problems;    /* of strings */
@@ -208,6 +210,12 @@ struct identity cluster_identity(struct cluster *cluster);
 struct node *node_new(struct cluster *cluster, struct place *place, const char *key,
                       const struct identity *identity);
 void node_touch(struct node *node);
+/* NULL where the provider has no regions. */
+const char *offer_region(const struct offer *offer, const struct place *place);
+const char *node_region(const struct node *node);
+/* Whether they are in one region of one provider, and so share a firewall and a network. */
+bool nodes_are_neighbours(const struct node *node, const struct node *other);
+bool node_provider_has(const struct node *node, enum cloud_feature feature);
 /* Counts the node into its sites, or out. Its place is stored with the first. */
 void node_count(const struct node *node, int change);
 bool cluster_uses_own_hosts(struct cluster *cluster);
@@ -232,6 +240,8 @@ struct future *place_refresh(struct place *place, bool with_sides);
 struct step place_look(struct place *place, const char *what);
 /* Does something to a node, in one call with the others that ask together unless `alone`. */
 struct future *place_batch(struct node *node, enum cloud_op op, bool alone);
+/* Records that something is ours now, although its name shows this owner and cannot be changed. */
+void place_adopt(struct place *place, const char *id, const char *owner);
 /* Takes the array. */
 void place_set_sides(struct place *place, GPtrArray *sides);
 /* What a table by cluster has for one, or for NULL what belongs to none. It may be NULL. */
@@ -256,6 +266,8 @@ void fleet_observe(void *state);
 void cluster_survey(struct cluster *cluster);
 /* Whether nothing is known that would take it from its cluster. */
 bool node_stays(const struct node *node);
+/* Whether choosing spot was consent to its being deleted once the vendor has taken it back. */
+bool node_may_be_reclaimed(const struct node *node);
 /* Whether deleting it could lose a user's data. */
 bool node_may_hold_data(const struct node *node);
 /* The first candidate that the node satisfies, or NULL and what differs in `changes`, if given. */
@@ -281,6 +293,8 @@ char *disk_text(int64_t bytes);
 /* Asks every candidate's places for their offers, for each of the clusters. */
 void offers_gather(struct fleet *fleet, const GPtrArray *clusters);
 char *choice_label(const struct choice *choice);
+/* The provider and the region of an offer. The caller frees it. */
+char *region_label(const struct offer *offer, const struct place *place);
 
 struct search {
     int64_t count;            /* of nodes to start */
@@ -302,8 +316,8 @@ char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t 
 /* Whether it has an address and is not on its way out. */
 bool node_is_member(const struct node *node);
 const GPtrArray *cluster_members(struct cluster *cluster);
-/* The public key that new nodes are made for. The caller frees it. */
-char *cluster_public_key(struct cluster *cluster, struct error *err);
+/* Gives the cluster the public key that new nodes are made for. */
+bool cluster_load_key(struct cluster *cluster, struct error *err);
 /* The names of the cluster's secrets, to keyed digests. The caller puts it. */
 json_object *cluster_secret_digests(const struct cluster *cluster);
 /* Tells the node its place in the cluster, under a digest that the caller of the second frees. */
@@ -353,6 +367,9 @@ enum node_state {
     NODE_STOPPED,
     NODE_UNREACHABLE,
     NODE_FAILED,
+    NODE_STOPPING,
+    NODE_PARKED,
+    NODE_PREEMPTED,
 };
 
 struct task node_task(struct node *node, enum node_state state);
@@ -368,9 +385,10 @@ char *node_gpu_fault(const struct node *node);
 
 /* upkeep.c */
 
-/* A task of one step, which ends with step_call(..., upkeep_settle, ...) or by itself. */
+/* A task of one step, which ends with step_call(..., upkeep_settle, ...) or with upkeep_done(). */
 struct task upkeep_task(const char *address, struct step (*work)(struct task *task, void *subject),
                         void *subject);
+struct step upkeep_done(void);
 struct step upkeep_settle(struct task *task, struct future *call);
 
 /* Records the spec, and the nodes that are being adopted. */
@@ -379,10 +397,12 @@ struct task record_task(struct cluster *cluster);
 struct task settle_task(struct cluster *cluster);
 struct task forget_task(struct cluster *cluster);
 struct task tag_task(struct node *node);
-/* Puts back the firewall of the node's cluster in the node's place. */
+/* Puts back the firewall of the node's cluster in the node's region. */
 struct task firewall_task(struct node *node);
 /* What that firewall should let in, sorted. The caller unrefs it. */
-GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place);
+GPtrArray *firewall_rules(const struct node *node);
+/* Adds the node unless the array has a neighbour of it, and says whether it did. */
+bool neighbourhoods_add(GPtrArray *nodes, struct node *node);
 /* The provider's prepare, for the node's offer. */
 struct future *node_prepare(struct node *node, bool firewall_only);
 bool node_tags_differ(const struct node *node, const struct instance *instance, bool protect);
@@ -391,8 +411,7 @@ bool node_tags_differ(const struct node *node, const struct instance *instance, 
 
 /* Lets guests take leave of the node, once. True if the teardown then has children to wait for. */
 bool node_part(struct node *node, struct task *teardown);
-void rules_add_openings(GHashTable *rules, const struct cluster *cluster,
-                        const struct place *place);
+void rules_add_openings(GHashTable *rules, const struct node *node);
 
 /* workdir.c */
 

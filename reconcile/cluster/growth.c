@@ -31,7 +31,7 @@ static json_object *choice_describe(const struct cluster *cluster, const struct 
 
     describe(changes, "provider",
              choice ? choice->place->provider_name : cluster->want->first.provider);
-    describe(changes, "region", choice ? choice->place->region : NULL);
+    describe(changes, "region", choice ? offer_region(offer, choice->place) : NULL);
     describe(changes, "zone", offer->zone);
     describe(changes, "instance_type", offer->instance_type);
     describe(changes, "gpus", gpus);
@@ -90,9 +90,10 @@ static void growth_add(struct growth *growth, int64_t rank, struct action from)
 static bool node_is_deleted_first(const struct node *node)
 {
     bool is_failed_replacement = node->replaces && !node->was_ready;
+    bool holds_volumes = node->offer.volumes && !node_provider_has(node, CLOUD_SHARES_VOLUMES);
 
     return node->cluster->want->replace == REPLACE_DELETE_FIRST || is_failed_replacement ||
-           (node->place->provider->ops->features & CLOUD_OWN_HOSTS);
+           holds_volumes || (node->place->provider->ops->features & CLOUD_OWN_HOSTS);
 }
 
 static void growth_add_replacement(struct growth *growth, struct node *node)

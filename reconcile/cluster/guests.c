@@ -105,16 +105,14 @@ bool node_part(struct node *node, struct task *teardown)
     return teardown->children != NULL;
 }
 
-static char *firewall_name(const struct cluster *cluster, const struct place *place)
+static char *firewall_name(const struct node *node)
 {
-    return g_strjoin("/", cluster->record.key, place->type, place->region, NULL);
+    return g_strjoin("/", node->cluster->record.key, node->place->type, node_region(node), NULL);
 }
 
 char *node_firewall(const struct node *node)
 {
-    return node->place->provider->ops->features & CLOUD_HAS_FIREWALL
-               ? firewall_name(node->cluster, node->place)
-               : NULL;
+    return node->place->provider->ops->features & CLOUD_HAS_FIREWALL ? firewall_name(node) : NULL;
 }
 
 void fleet_set_openings(struct fleet *fleet, const char *address, json_object *openings)
@@ -122,11 +120,11 @@ void fleet_set_openings(struct fleet *fleet, const char *address, json_object *o
     json_set(fleet->openings, address, json_object_get(openings));
 }
 
-void rules_add_openings(GHashTable *rules, const struct cluster *cluster, const struct place *place)
+void rules_add_openings(GHashTable *rules, const struct node *node)
 {
-    g_autofree char *name = firewall_name(cluster, place);
+    g_autofree char *name = firewall_name(node);
 
-    json_object_object_foreach(cluster->fleet->openings, address, openings) {
+    json_object_object_foreach(node->cluster->fleet->openings, address, openings) {
         json_object_object_foreach(json_get_object(openings, name), rule, unused)
             if (address && unused)
                 g_hash_table_add(rules, g_strdup(rule));

@@ -12,6 +12,7 @@
  * 3. Each step works from the nodes that are marked as launching, so any of them can be resumed.
  * 4. With `placement: together` one failed node releases them all. With `anywhere` the others
  *    stay, and an offer that is short of stock is asked for half as many.
+ * 5. A firewall that knows only addresses is given them in FENCING, after BOOTING.
  */
 #include "reconcile/cluster/fleet.h"
 
@@ -21,6 +22,7 @@ enum {
     LAUNCH_CREATING,
     LAUNCH_CONFIRMING,
     LAUNCH_BOOTING,
+    LAUNCH_FENCING,
     LAUNCH_CONFIGURING,
     LAUNCH_RELEASING,
     LAUNCH_READY,
@@ -80,11 +82,12 @@ static void launch_rule_out(struct launch *launch, const struct node *node, enum
 {
     struct cluster *cluster = launch->cluster;
     json_object *entry = json_object_new_object();
+    g_autofree char *region = region_label(&node->offer, node->place);
     const char *scope = node->choice;
 
     if (kind == ERR_QUOTA || kind == ERR_UNREACHABLE || kind == ERR_TRANSIENT)
-        scope = node->place->label;
-    else if (kind == ERR_CREDENTIALS || kind == ERR_INVALID)
+        scope = region;
+    else if (kind == ERR_CREDENTIALS || kind == ERR_INVALID || kind == ERR_BALANCE)
         scope = node->place->provider_name;
     json_set_string(entry, "kind", error_kind_name(kind));
     json_set_string(entry, "reason", reason);
@@ -323,6 +326,30 @@ static enum node_state node_resume_state(const struct node *node)
     return running && node_state(node) == NODE_CONNECTING ? NODE_CONNECTING : NODE_BOOTING;
 }
 
+static bool launch_needs_fencing(const struct launch *launch)
+{
+    EACH(const struct node, node, launch->nodes)
+        if (launch->cluster->size > 1 && node_provider_has(node, CLOUD_RULES_BY_ADDRESS))
+            return true;
+    return false;
+}
+
+/* Such a firewall can let the nodes reach each other only once they have addresses. */
+static struct step launch_fencing(struct task *task)
+{
+    struct launch *launch = task->data;
+    g_autoptr(GPtrArray) seen = g_ptr_array_new();
+
+    if (task_child(task, OUTCOME_HALTED))
+        return launch_halt(task, task_child(task, OUTCOME_HALTED));
+    if (task->children)
+        return step_next(LAUNCH_CONFIGURING);
+    EACH(struct node, node, launch->nodes)
+        if (node_provider_has(node, CLOUD_RULES_BY_ADDRESS) && neighbourhoods_add(seen, node))
+            launch_spawn(task, firewall_task(node));
+    return step_join("its firewall to be set", false);
+}
+
 static struct step launch_booting(struct task *task)
 {
     struct launch *launch = task->data;
@@ -336,7 +363,7 @@ static struct step launch_booting(struct task *task)
     if (!failed && task_child(task, OUTCOME_HALTED))
         return launch_halt(task, task_child(task, OUTCOME_HALTED));
     if (!failed)
-        return step_next(LAUNCH_CONFIGURING);
+        return step_next(launch_needs_fencing(launch) ? LAUNCH_FENCING : LAUNCH_CONFIGURING);
     EACH(const struct task, child, task->children)
         if (child->outcome == OUTCOME_FAILED)
             launch_rule_out(launch, child->data, ERR_FAILED, child->error);
@@ -419,6 +446,7 @@ static const struct state launch_states[] = {
     [LAUNCH_CREATING] = { "creating", launch_creating, .on_cancel = LAUNCH_RELEASING },
     [LAUNCH_CONFIRMING] = { "confirming", launch_confirming, .on_cancel = LAUNCH_RELEASING },
     [LAUNCH_BOOTING] = { "booting", launch_booting, .on_cancel = LAUNCH_RELEASING },
+    [LAUNCH_FENCING] = { "fencing", launch_fencing, .on_cancel = LAUNCH_RELEASING },
     [LAUNCH_CONFIGURING] = { "configuring", launch_configuring, .on_cancel = LAUNCH_RELEASING },
     [LAUNCH_RELEASING] = { "releasing", launch_releasing, .finishes = true },
     [LAUNCH_READY] = { "ready", .outcome = OUTCOME_DONE },

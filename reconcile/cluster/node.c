@@ -4,6 +4,9 @@
  *   STARTING -> BOOTING -> CONNECTING -> CONFIGURING -> CHECKING -> READY
  *       |          |           |              |            |
  *    STOPPED    FAILED    UNREACHABLE       FAILED       FAILED
+ *  or PREEMPTED
+ *
+ *   STOPPING -> PARKED, for `state: stopped`
  *
  * 1. No state here deletes anything. What a failure means is for the launch to say.
  * 2. A node of a launch stops in WAITING after CONNECTING, until all its peers have addresses, and
@@ -27,9 +30,15 @@ static struct step node_arrive(struct node *node)
 
 static struct step node_acted_upon(struct task *task, struct future *call)
 {
+    struct node *node = task->data;
     const struct error *err = future_error(call);
 
-    ((struct node *)task->data)->finish_asked = !err && task->state == NODE_BOOTING;
+    node->finish_asked = !err && task->state == NODE_BOOTING;
+    node->stop_asked = !err && task->state == NODE_STOPPING;
+    /* The next pass replaces it, as if the vendor had deleted it. */
+    if (err && err->kind == ERR_CAPACITY && task->state == NODE_STARTING &&
+        node_may_be_reclaimed(node))
+        return step_next(NODE_PREEMPTED);
     if (err)
         return error_may_pass(err) ? step_retry(task, err) : step_fail(task, err);
     return task->state == NODE_STARTING ? step_next(NODE_BOOTING) : step_wait(task->waiting, 0);
@@ -52,6 +61,27 @@ static struct step node_starting(struct task *task)
                      "the provider to start it");
 }
 
+static struct step node_stopping(struct task *task)
+{
+    struct node *node = task->data;
+    const struct instance *instance;
+    enum presence presence = node_presence(node, &instance);
+    const char *what = "the instance to stop";
+
+    if (!node_listing_is_fresh(node) || presence == PRESENCE_LAGGING ||
+        presence == PRESENCE_UNKNOWN)
+        return place_look(node->place, what);
+    if (presence == PRESENCE_ABSENT || instance_has_failed(instance))
+        return step_fail(task, &(struct error){ ERR_FAILED, "the instance is no longer running" });
+    if (instance->state == INSTANCE_RUNNING && !node->stop_asked)
+        return step_call(place_batch(node, CLOUD_STOP, task->tries > 0), node_acted_upon,
+                         "the provider to stop it");
+    if (instance->state != INSTANCE_STOPPED)
+        return place_look(node->place, what);
+    node_bill(node);
+    return step_next(NODE_PARKED);
+}
+
 static struct step node_went_away(struct task *task, const struct instance *instance)
 {
     struct error err = { 0 };
@@ -72,7 +102,7 @@ static struct step node_booting(struct task *task)
         presence == PRESENCE_UNKNOWN)
         return place_look(node->place, "the instance to run");
     if (presence == PRESENCE_ABSENT || instance->state == INSTANCE_DELETING ||
-        (node->launching && instance->state == INSTANCE_STOPPED))
+        instance_has_failed(instance) || (node->launching && instance->state == INSTANCE_STOPPED))
         return node_went_away(task, instance);
     if (instance->state == INSTANCE_STOPPED && !node->just_started)
         return step_next(NODE_STARTING);
@@ -263,6 +293,10 @@ static const struct state node_states[] = {
     [NODE_STOPPED] = { "stopped", .outcome = OUTCOME_FAILED },
     [NODE_UNREACHABLE] = { "unreachable", .outcome = OUTCOME_FAILED },
     [NODE_FAILED] = { "failed", .outcome = OUTCOME_FAILED },
+    [NODE_STOPPING] = { "stopping", node_stopping, .timeout_ms = MINUTES(30), .retries = 5,
+                        .on_failure = NODE_FAILED },
+    [NODE_PARKED] = { "parked", .outcome = OUTCOME_DONE },
+    [NODE_PREEMPTED] = { "preempted", .outcome = OUTCOME_DONE },
 };
 
 static const struct machine node_machine = { MACHINE(node_states) };

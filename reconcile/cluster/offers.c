@@ -24,7 +24,7 @@ static int choice_compare_price(const void *left, const void *right)
 /* Whether only the user can end an error of this kind. */
 static bool kind_is_final(enum error_kind kind)
 {
-    return kind == ERR_CREDENTIALS || kind == ERR_INVALID;
+    return kind == ERR_CREDENTIALS || kind == ERR_INVALID || kind == ERR_BALANCE;
 }
 
 static void inquiry_read(const struct inquiry *inquiry)
@@ -98,7 +98,7 @@ char *choice_label(const struct choice *choice)
 {
     const struct offer *offer = choice->offer;
     const char *words[] = {
-        offer->zone ? offer->zone : choice->place->region,
+        offer->zone ? offer->zone : offer_region(offer, choice->place),
         offer->instance_type,
         offer->spot ? "spot" : NULL,
         choice->candidate->fabric == FABRIC_RDMA ? "rdma" : NULL,
@@ -112,6 +112,11 @@ char *choice_label(const struct choice *choice)
         if (words[i])
             g_string_append_printf(label, " %s", words[i]);
     return g_string_free(label, false);
+}
+
+char *region_label(const struct offer *offer, const struct place *place)
+{
+    return g_strjoin(" ", place->provider_name, offer_region(offer, place), NULL);
 }
 
 char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t price_microusd,
@@ -133,12 +138,14 @@ char *budget_refusal(const struct fleet *fleet, int64_t spent_microusd, int64_t 
     return g_strdup_printf("the project would cost %s/h, above max_hourly_cost %s", cost, limit);
 }
 
-static char *price_refusal(const struct choice *choice)
+static char *offer_refusal(const struct choice *choice)
 {
     int64_t price = choice->offer->price_microusd, most = choice->candidate->max_price;
     g_autofree char *cost = text_money(price);
     g_autofree char *limit = text_money(most);
 
+    if (choice->offer->stock == STOCK_NO)
+        return g_strdup("it is out of stock");
     if (most && price == PRICE_UNKNOWN)
         return g_strdup("its price is unknown, and max_price is set");
     return most && price > most ? g_strdup_printf("%s/h is above max_price %s", cost, limit) : NULL;
@@ -161,6 +168,7 @@ static bool choice_joins(const struct choice *choice, const struct node *anchor)
     const struct candidate *fit = anchor->identity.fabric ? node_fit(anchor, NULL) : NULL;
 
     return choice->place == anchor->place &&
+           (!choice->offer->region || str_equal(choice->offer->region, anchor->offer.region)) &&
            (!choice->offer->zone || str_equal(choice->offer->zone, anchor->offer.zone)) &&
            (choice->candidate->fabric == FABRIC_RDMA || !fit || fit->fabric != FABRIC_RDMA);
 }
@@ -169,7 +177,9 @@ static bool choice_joins(const struct choice *choice, const struct node *anchor)
 static bool choice_was_tried(const struct choice *choice, const char *label,
                              const json_object *tried)
 {
-    return json_get(tried, label) || json_get(tried, choice->place->label) ||
+    g_autofree char *region = region_label(choice->offer, choice->place);
+
+    return json_get(tried, label) || json_get(tried, region) ||
            json_get(tried, choice->place->provider_name);
 }
 
@@ -201,7 +211,7 @@ const struct choice *choice_next(const struct cluster *cluster, struct search *s
         }
         if (choice_was_tried(choice, label, search->tried))
             continue;
-        refusal = price_refusal(choice);
+        refusal = offer_refusal(choice);
         if (!refusal)
             refusal = budget_refusal(cluster->fleet, search->spent_microusd,
                                      choice->offer->price_microusd, search->count);
@@ -215,7 +225,9 @@ const struct choice *choice_next(const struct cluster *cluster, struct search *s
         g_string_append_printf(search->reasons,
                                "\n  elsewhere: new nodes must join the others in %s; to move them "
                                "all, use --replace %s",
-                               anchor->offer.zone ? anchor->offer.zone : anchor->place->label,
+                               anchor->offer.zone     ? anchor->offer.zone
+                               : anchor->offer.region ? anchor->offer.region
+                                                      : anchor->place->label,
                                cluster->record.address);
     return NULL;
 }

@@ -43,6 +43,9 @@ struct future *place_call(struct place *place, enum cloud_op op, struct cloud_in
     struct future *future;
 
     input.region = place->region;
+    input.owner = place->fleet->engine->owner;
+    input.clusters = place->fleet->names;
+    input.adopted = place->adopted;
     future = cloud_start(place->provider, op, &input);
     if (owned)
         future_then(future, owned_release, owned);
@@ -65,6 +68,14 @@ void place_record(struct place *place)
     g_free(place->endpoint);
     place->endpoint = place_endpoint(place);
     ledger_touch(place->fleet->ledger, &place->record);
+}
+
+void place_adopt(struct place *place, const char *id, const char *owner)
+{
+    if (!place->adopted)
+        place->adopted = json_object_new_object();
+    json_set_string(place->adopted, id, owner);
+    place_record(place);
 }
 
 static bool place_check_same(const struct place *place, const char *what, const char *recorded,
@@ -297,6 +308,7 @@ void node_learn(struct node *node, const struct instance *instance)
         if (moved)
             members_copy(access_members, &node->access, access);
     }
+    learnt |= !node->offer.region && fact_learn(&node->offer.region, instance->offer.region);
     learnt |= fact_learn(&node->offer.zone, instance->offer.zone);
     learnt |= !node->offer.image && fact_learn(&node->offer.image, instance->offer.image);
     learnt |= !node->offer.subnet && fact_learn(&node->offer.subnet, instance->offer.subnet);
@@ -315,6 +327,8 @@ static struct instance *target_new(const struct node *node)
 
     target->id = g_strdup(node->instance_id);
     target->reason = NULL;
+    json_object_get(target->listed);
+    json_object_get(target->tags);
     target->identity = (struct identity){ 0 };
     target->offer = (struct offer){ 0 };
     target->access = (struct access){ 0 };

@@ -33,6 +33,8 @@ static struct condition node_condition(const struct node *node)
     if (!record->stored)
         return (struct condition){ "unrecorded",
                                    "it is running, and the journal does not know it" };
+    if (instance && instance_has_failed(instance) && !node->doomed)
+        return (struct condition){ "failed", instance->reason };
     if (instance && instance->state == INSTANCE_STOPPED && !node->doomed)
         return (struct condition){ "stopped", record->error ? record->error : instance->reason };
     if (silence)
@@ -75,7 +77,7 @@ static json_object *node_status(struct node *node, struct condition condition)
 
     json_set_int(resource, "rank", node->identity.rank);
     json_set_string(resource, "provider", node->place->provider_name);
-    json_set(resource, "region", json_string_or_null(node->place->region));
+    json_set(resource, "region", json_string_or_null(node_region(node)));
     json_set_string(resource, "zone", node->offer.zone);
     json_set(resource, "instance_id", json_string_or_null(node->instance_id));
     json_set_string(resource, "instance_type", node->offer.instance_type);
@@ -140,7 +142,7 @@ static void side_status(const struct place *place, const struct side *side, json
     struct cost cost = { 0 };
 
     json_set_string(resource, "provider", place->provider_name);
-    json_set(resource, "region", json_string_or_null(place->region));
+    json_set(resource, "region", json_string_or_null(side->region ? side->region : place->region));
     cost_add(&cost, side->price_microusd, side->price_microusd > 0, 1);
     resource_set_price(resource, &cost);
     json_object_array_add(resources, resource);

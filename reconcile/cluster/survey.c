@@ -70,8 +70,9 @@ static bool fits_disk(json_object *changes, const struct node *node)
     int64_t has = node->identity.disk, wants = node->cluster->want->disk;
     g_autofree char *before = NULL;
     g_autofree char *after = NULL;
+    bool untold = !has && !node->choice && !node->place->provider->ops->stages[CLOUD_TAG];
 
-    if (!wants || has == wants)
+    if (!wants || has == wants || untold)
         return true;
     before = has ? disk_text(has) : NULL;
     after = disk_text(wants);
@@ -81,6 +82,15 @@ static bool fits_disk(json_object *changes, const struct node *node)
 char *disk_text(int64_t bytes)
 {
     return g_strdup_printf("%" G_GINT64_FORMAT "GB", (bytes + GIB(1) - 1) / GIB(1));
+}
+
+static bool fits_volumes(json_object *changes, json_object *has, json_object *wants)
+{
+    if (!wants || json_object_equal(has, wants))
+        return true;
+    if (changes)
+        change_add(changes, "volumes", json_object_get(has), json_object_get(wants));
+    return false;
 }
 
 static bool fits_candidate(const struct node *node, const struct candidate *c, json_object *changes)
@@ -95,11 +105,13 @@ static bool fits_candidate(const struct node *node, const struct candidate *c, j
         return differs(changes, "provider", place->type, "another type");
     if (place->provider->ops->hosts)
         return fits_host(changes, node) && fits;
-    fits &= fits_list(changes, "regions", place->region, c->regions);
+    fits &= fits_list(changes, "regions", node_region(node), c->regions);
     fits &= fits_list(changes, "zones", offer->zone, c->zones);
     fits &= fits_gpus(changes, offer, c->gpus);
     fits &= fits_name(changes, "instance_type", offer->instance_type, c->instance_type);
-    fits &= fits_name(changes, "image", offer->image, c->image);
+    /* Of an adopted node, only what the vendor lists is known. */
+    fits &= (!node->choice && !offer->image) || fits_name(changes, "image", offer->image, c->image);
+    fits &= (!node->choice && !offer->volumes) || fits_volumes(changes, offer->volumes, c->volumes);
     fits &= fits_name(changes, "spot", offer->spot ? "true" : "false",
                       c->spot == SPOT_AUTO     ? NULL
                       : c->spot == SPOT_ALWAYS ? "true"
@@ -181,7 +193,8 @@ void node_cost(const struct node *node, struct cost *cost, int64_t count)
     const struct instance *instance;
     enum presence presence = node_presence(node, &instance);
     bool idle = (presence == PRESENCE_ABSENT && !node->place->key_changed) ||
-                (instance && instance->state == INSTANCE_STOPPED);
+                (instance && instance->state == INSTANCE_STOPPED &&
+                 !node_provider_has(node, CLOUD_BILLS_STOPPED));
 
     if (node->record.removed || node->gone || node->role == ROLE_FOREIGN)
         return;
@@ -213,6 +226,20 @@ struct cost fleet_cost(const struct fleet *fleet)
     return cost;
 }
 
+bool node_may_be_reclaimed(const struct node *node)
+{
+    const struct cluster *cluster = node->cluster;
+
+    return node->offer.spot && !cluster->protect && !(cluster->want && cluster->want->protect);
+}
+
+static bool node_was_reclaimed(const struct node *node, const struct instance *instance)
+{
+    return instance && node_may_be_reclaimed(node) && !instance->identity.protect &&
+           (instance->state == INSTANCE_PREEMPTED ||
+            (instance->state == INSTANCE_STOPPED && node_state(node) == NODE_PREEMPTED));
+}
+
 /* The role that follows from the node alone. */
 static enum role node_judge(const struct node *node)
 {
@@ -237,7 +264,8 @@ static enum role node_judge(const struct node *node)
         return ROLE_UNSEEN;
     if (presence == PRESENCE_ABSENT || deleting)
         return ROLE_LOST;
-    if (!node->record.stored && tombstone_exists(cluster->fleet, &node->identity))
+    if (node_was_reclaimed(node, instance) ||
+        (!node->record.stored && tombstone_exists(cluster->fleet, &node->identity)))
         return ROLE_LEAVING;
     return ROLE_MEMBER;
 }

@@ -122,8 +122,14 @@ static struct step adopt_work(struct task *task, void *subject)
 {
     const struct side_job *job = subject;
     struct identity *identity = &job->side->identity;
-    GPtrArray *sides = side_alone(job->side);
+    GPtrArray *sides;
 
+    if (job->side->stamped) {
+        place_adopt(job->place, job->side->id, identity->owner);
+        str_set(&identity->owner, job->place->fleet->engine->owner);
+        return upkeep_done();
+    }
+    sides = side_alone(job->side);
     str_set(&identity->owner, job->place->fleet->engine->owner);
     place_record(job->place);
     return step_call(place_call(job->place, CLOUD_TAG,
@@ -207,8 +213,8 @@ void sweep_diff(struct fleet *fleet, struct plan *plan)
         struct task *sweep = NULL;
 
         EACH(struct side, side, place->known ? place->sides : NULL)
-            if (g_hash_table_add(seen,
-                                 g_strdup_printf("%p %s", (void *)site_get(place, NULL), side->id)))
+            if (g_hash_table_add(seen, g_strdup_printf("%p %d %s", (void *)site_get(place, NULL),
+                                                       side->kind, side->id)))
                 sweep_side(plan, place, side, &sweep);
     }
 }

@@ -13,6 +13,11 @@ enum {
     UPKEEP_DONE,
 };
 
+struct step upkeep_done(void)
+{
+    return step_next(UPKEEP_DONE);
+}
+
 struct step upkeep_settle(struct task *task, struct future *call)
 {
     return future_error(call) ? step_halt(task, future_error(call)) : step_next(UPKEEP_DONE);
@@ -124,6 +129,8 @@ bool node_tags_differ(const struct node *node, const struct instance *instance, 
     const struct identity *has = &instance->identity;
     struct identity wants = cluster_identity(node->cluster);
 
+    if (!node->place->provider->ops->stages[CLOUD_TAG])
+        return false;
     return !str_equal(has->owner, wants.owner) || !str_equal(has->project, wants.project) ||
            !str_equal(has->cluster, wants.cluster) || has->protect != protect ||
            !labels_within(wants.labels, has->labels, true) ||
@@ -145,8 +152,14 @@ static struct step tag_settle(struct task *task, struct future *call)
     return upkeep_settle(task, call);
 }
 
-static struct step tag_work(struct task *task, void *node)
+static struct step tag_work(struct task *task, void *subject)
 {
+    struct node *node = subject;
+    const struct instance *instance;
+
+    node_presence(node, &instance);
+    if (instance && !node->place->provider->ops->stages[CLOUD_TAG])
+        place_adopt(node->place, instance->id, instance->identity.owner);
     return step_call(place_batch(node, CLOUD_TAG, false), tag_settle, "its tags to be set");
 }
 
@@ -164,41 +177,97 @@ static void rule_add(GHashTable *rules, const char *protocol, int64_t first, int
 /* Nodes in other places are beyond the provider's groups, so they are let in by address. */
 static bool place_is_distant(const struct place *other, const struct place *place)
 {
-    return other != place && (other->provider->ops->features & CLOUD_HAS_FIREWALL) &&
+    return other != place &&
+           (other->provider->ops->features & (CLOUD_HAS_FIREWALL | CLOUD_ONE_LISTING)) &&
            site_get(other, NULL) != site_get(place, NULL);
+}
+
+static bool node_is_distant(const struct node *other, const struct node *node)
+{
+    return other->place == node->place ? !nodes_are_neighbours(other, node)
+                                       : place_is_distant(other->place, node->place);
+}
+
+static void rule_add_address(GHashTable *rules, const char *protocol, int64_t first, int64_t last,
+                             const char *address)
+{
+    g_autofree char *range =
+        address ? g_strconcat(address, strchr(address, ':') ? "/128" : "/32", NULL) : NULL;
+
+    if (range)
+        rule_add(rules, protocol, first, last, range);
 }
 
 static void rule_add_node(GHashTable *rules, const char *protocol, int64_t first, int64_t last,
                           const struct node *node)
 {
-    const char *address = node->access.public_address;
-    g_autofree char *range = NULL;
-
-    if (!address || !node_is_member(node))
-        return;
-    range = g_strconcat(address, strchr(address, ':') ? "/128" : "/32", NULL);
-    rule_add(rules, protocol, first, last, range);
+    if (node_is_member(node))
+        rule_add_address(rules, protocol, first, last, node->access.public_address);
 }
 
-static void rules_add_port(GHashTable *rules, const struct cluster *cluster,
-                           const struct place *place, const struct port_spec *port)
+/* What RULE_FROM_CLUSTER or RULE_FROM_PROJECT means in the node's region. */
+static void rule_spell_out(GHashTable *rules, const struct rule *rule, const struct node *node)
+{
+    bool of_cluster = str_equal(rule->source, RULE_FROM_CLUSTER);
+
+    if (of_cluster && cluster_members(node->cluster)->len < 2)
+        return;
+    EACH(const struct node, other, node->place->nodes) {
+        if ((other->cluster == node->cluster) != of_cluster || !node_is_member(other) ||
+            !nodes_are_neighbours(other, node))
+            continue;
+        rule_add_node(rules, rule->protocol, rule->first, rule->last, other);
+        rule_add_address(rules, rule->protocol, rule->first, rule->last,
+                         other->access.private_address);
+    }
+}
+
+static void rules_spell_out(GHashTable *rules, const struct node *node)
+{
+    g_autoptr(GList) texts = g_hash_table_get_keys(rules);
+    g_autoptr(GArray) groups = g_array_new(false, false, sizeof(struct rule));
+    struct rule rule;
+
+    for (const GList *text = texts; text; text = text->next) {
+        if (rule_parse(text->data, &rule) && (str_equal(rule.source, RULE_FROM_CLUSTER) ||
+                                              str_equal(rule.source, RULE_FROM_PROJECT))) {
+            g_array_append_val(groups, rule);
+            g_hash_table_remove(rules, text->data);
+        }
+    }
+    for (guint i = 0; i < groups->len; i++)
+        rule_spell_out(rules, &g_array_index(groups, struct rule, i), node);
+}
+
+static void rules_add_port(GHashTable *rules, const struct node *node, const struct port_spec *port)
 {
     const char *protocol = port->udp ? "udp" : "tcp";
 
     rule_add(rules, protocol, port->first, port->last, RULE_FROM_PROJECT);
     EACH(const char, range, port->from)
         rule_add(rules, protocol, port->first, port->last, range);
-    EACH(const struct place, other, cluster->fleet->places) {
-        const GPtrArray *nodes = place_is_distant(other, place) ? other->nodes : NULL;
+    EACH(const struct place, place, node->cluster->fleet->places) {
+        bool all_near =
+            place == node->place ? place->region != NULL : !place_is_distant(place, node->place);
 
-        EACH(const struct node, node, nodes)
-            if (node->cluster != cluster)
-                rule_add_node(rules, protocol, port->first, port->last, node);
+        EACH(const struct node, other, all_near ? NULL : place->nodes)
+            if (other->cluster != node->cluster && node_is_distant(other, node))
+                rule_add_node(rules, protocol, port->first, port->last, other);
     }
 }
 
-GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
+bool neighbourhoods_add(GPtrArray *nodes, struct node *node)
 {
+    EACH(const struct node, other, nodes)
+        if (nodes_are_neighbours(node, other))
+            return false;
+    g_ptr_array_add(nodes, node);
+    return true;
+}
+
+GPtrArray *firewall_rules(const struct node *node)
+{
+    struct cluster *cluster = node->cluster;
     const struct cluster_spec *settings = cluster_settings(cluster);
     g_autoptr(GHashTable) rules = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     GPtrArray *sorted = g_ptr_array_new_with_free_func(g_free);
@@ -206,14 +275,16 @@ GPtrArray *firewall_rules(struct cluster *cluster, const struct place *place)
     void *text;
 
     rule_add(rules, "all", 0, 0, RULE_FROM_CLUSTER);
-    rules_add_openings(rules, cluster, place);
-    EACH(const struct node, node, cluster->nodes)
-        if (settings->placement == PLACEMENT_ANYWHERE && place_is_distant(node->place, place))
-            rule_add_node(rules, "all", 0, 0, node);
+    rules_add_openings(rules, node);
+    EACH(const struct node, other, cluster->nodes)
+        if (settings->placement == PLACEMENT_ANYWHERE && node_is_distant(other, node))
+            rule_add_node(rules, "all", 0, 0, other);
     EACH(const char, range, settings->ssh->from)
         rule_add(rules, "tcp", SSH_PORT, SSH_PORT, range);
     EACH(const struct port_spec, port, settings->ports)
-        rules_add_port(rules, cluster, place, port);
+        rules_add_port(rules, node, port);
+    if (node_provider_has(node, CLOUD_RULES_BY_ADDRESS))
+        rules_spell_out(rules, node);
     for (g_hash_table_iter_init(&iter, rules); g_hash_table_iter_next(&iter, &text, NULL);)
         g_ptr_array_add(sorted, g_strdup(text));
     g_ptr_array_sort(sorted, string_compare);
@@ -238,10 +309,11 @@ struct future *node_prepare(struct node *node, bool firewall_only)
                                  .firewall_only = firewall_only };
     struct error err = { 0 };
 
-    if (!cluster->public_key && !(cluster->public_key = cluster_public_key(cluster, &err)))
+    if (!cluster_load_key(cluster, &err))
         return future_failed(cluster->fleet->engine->loop, &err);
     input.public_key = cluster->public_key;
-    input.rules = texts = firewall_rules(cluster, place);
+    input.user_data = cluster_settings(cluster)->user_data;
+    input.rules = texts = firewall_rules(node);
     input.sides = sides = g_ptr_array_new();
     sides_add_ours(sides, place, NULL);
     sides_add_ours(sides, place, cluster->record.key);

@@ -34,6 +34,7 @@ def wait_until(condition, what, seconds=30, pause=0.02):
 
 class User:
     """A scratch directory with its own HOME, state and gpuprov.yaml, and no credentials."""
+    program = BUILD / "gpuprov"
 
     def __init__(self):
         self.directory = pathlib.Path(tempfile.mkdtemp(prefix="gpuprov-test-"))
@@ -54,7 +55,7 @@ class User:
         """Starts gpuprov in the background, with no terminal."""
         defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE,
                     "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
-        return subprocess.Popen([BUILD / "gpuprov", *args], cwd=self.directory, env=self.env,
+        return subprocess.Popen([self.program, *args], cwd=self.directory, env=self.env,
                                 **{**defaults, **options})
 
     def run(self, *args, status=0, input="", seconds=120, **options):

@@ -282,7 +282,7 @@ unsigned sim_changes(const struct sim *sim)
 {
     static const char *const patterns[] = { "* * key",       "* * firewall *", "* * create *",
                                             "* * address *", "* * tag*",       "* * start *",
-                                            "* * delete *",  "* * drop *" };
+                                            "* * stop *",    "* * delete *",   "* * drop *" };
     unsigned count = 0;
 
     for (size_t i = 0; i < G_N_ELEMENTS(patterns); i++)

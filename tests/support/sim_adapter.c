@@ -271,6 +271,11 @@ static bool start_stage(struct cloud_call *call, struct error *err)
     return ask(call, targets_request(call, "start", call->in.targets));
 }
 
+static bool stop_stage(struct cloud_call *call, struct error *err)
+{
+    return ask(call, targets_request(call, "stop", call->in.targets));
+}
+
 static bool delete_stage(struct cloud_call *call, struct error *err)
 {
     return ask(call, targets_request(call, "delete", call->in.targets));
@@ -357,7 +362,7 @@ static const struct schema sim_schema = {
 const struct cloud_ops sim_ops = {
     .schema = &sim_schema,
     .features = CLOUD_HAS_REGIONS | CLOUD_HAS_GPUS | CLOUD_HAS_TYPES | CLOUD_HAS_SPOT |
-                CLOUD_HAS_FABRIC | CLOUD_HAS_FIREWALL | CLOUD_HAS_SSH,
+                CLOUD_HAS_FABRIC | CLOUD_HAS_FIREWALL | CLOUD_HAS_SSH | CLOUD_HAS_ZONES | CLOUD_HAS_IMAGES | CLOUD_HAS_DISKS | CLOUD_HAS_LABELS | CLOUD_HAS_PRIVATE_NETWORK,
     .batch_max = 1000,
     .create_lag_ms = SECONDS(20),
     .stages = {
@@ -368,6 +373,7 @@ const struct cloud_ops sim_ops = {
         [CLOUD_CREATE] = (const cloud_stage[]){ create_stage, NULL },
         [CLOUD_FINISH] = (const cloud_stage[]){ finish_stage, NULL },
         [CLOUD_TAG] = (const cloud_stage[]){ retag_stage, tag_stage, NULL },
+        [CLOUD_STOP] = (const cloud_stage[]){ stop_stage, NULL },
         [CLOUD_START] = (const cloud_stage[]){ start_stage, NULL },
         [CLOUD_DELETE] = (const cloud_stage[]){ delete_stage, NULL },
         [CLOUD_CLEANUP] = (const cloud_stage[]){ cleanup_stage, NULL },

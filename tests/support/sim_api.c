@@ -369,6 +369,14 @@ static void serve_start(struct visit *visit)
     }
 }
 
+static void serve_stop(struct visit *visit)
+{
+    g_autoptr(GPtrArray) named = instances_named(visit);
+
+    EACH(struct sim_instance, instance, named)
+        instance->stopped = true;
+}
+
 static void serve_delete(struct visit *visit)
 {
     g_autoptr(GPtrArray) named = instances_named(visit);
@@ -412,8 +420,8 @@ struct sim_reply sim_api_serve(struct sim_cloud *cloud, const json_object *reque
         { "regions", serve_regions },   { "offers", serve_offers }, { "list", serve_list },
         { "get", serve_get },           { "sides", serve_sides },   { "key", serve_key },
         { "firewall", serve_firewall }, { "create", serve_create }, { "address", serve_address },
-        { "tag", serve_tag },           { "start", serve_start },   { "delete", serve_delete },
-        { "drop", serve_drop },
+        { "tag", serve_tag },           { "start", serve_start },   { "stop", serve_stop },
+        { "delete", serve_delete },     { "drop", serve_drop },
     };
     const char *key = json_get_string(request, "key");
     g_autofree char *account = g_strndup(key, strcspn(key, ":"));

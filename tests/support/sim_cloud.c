@@ -53,7 +53,7 @@ static void vendors_init(struct sim_cloud *cloud)
     beta->keeps_disks = beta->needs_addresses = true;
     beta->ops.features &= ~(CLOUD_HAS_SPOT | CLOUD_HAS_FABRIC);
     beta->ops.batch_max = 1;
-    beta->ops.stages[CLOUD_START] = NULL;
+    beta->ops.stages[CLOUD_START] = beta->ops.stages[CLOUD_STOP] = NULL;
 }
 
 static void offers_init(struct sim_cloud *cloud)

@@ -631,7 +631,70 @@ static void test_finish_reuses_an_address_before_it_allocates(void)
     ASSERT_FAILED(stub, ERR_QUOTA, "Too many");
 }
 
+static void test_volumes_are_attached_and_mounted_and_fix_the_zone(void)
+{
+    AUTO(launch) launch = launch_new("g4dn.xlarge");
+    struct aws_stub *stub = launch->stub;
+    const struct candidate *candidate =
+        &stub_cluster(stub,
+                      "instance_type: g4dn.xlarge, volumes: {vol-0000000a: /a, vol-0000000b: /b}")
+             ->first;
+    struct instance target = { (char *)"i-a" };
+    const struct cloud_output *out;
+    g_autofree char *script = NULL;
+    gsize length;
+
+    stub_reply(
+        stub, "DescribeInstanceTypeOfferings",
+        "<instanceTypeOfferingSet><item><instanceType>g4dn.xlarge</instanceType><location>"
+        "us-east-1a</location></item><item><instanceType>g4dn.xlarge</instanceType><location>"
+        "us-east-1b</location></item></instanceTypeOfferingSet>");
+    stub_raw(stub, "GetProducts", 200, "{}");
+    stub_reply(
+        stub, "DescribeVolumes",
+        "<volumeSet><item><availabilityZone>us-east-1b</availabilityZone></item></volumeSet>");
+    out = stub_call(stub, CLOUD_OFFERS, (struct cloud_input){ .candidate = candidate });
+    ASSERT_INT(out->offers->len, 1);
+    ASSERT_TEXT(((struct offer *)out->offers->pdata[0])->zone, "us-east-1b");
+
+    launch->offer.volumes = candidate->volumes;
+    CU_ASSERT(create(launch) != NULL);
+    ASSERT_SENT(stub, RUN, "Value=vol-0000000a vol-0000000b");
+    script = g_strdup(strstr(stub_request(stub, RUN), "UserData=") + strlen("UserData="));
+    g_base64_decode_inplace(g_strdelimit(script, "\n", '\0'), &length);
+    script[length] = '\0';
+    ASSERT_CONTAINS(script, "Amazon_Elastic_Block_Store_vol0000000b' '/b'");
+
+    stub_reply(
+        stub, "DescribeInstances",
+        "<reservationSet><item><instancesSet><item><instanceId>i-a</instanceId><instanceState>"
+        "<name>running</name></instanceState><blockDeviceMapping><item><ebs><volumeId>"
+        "vol-0000000a</volumeId></ebs></item></blockDeviceMapping><tagSet>" STUB_TAG(
+            "gpuprov:volumes",
+            "vol-0000000a vol-0000000b") "</tagSet></item></instancesSet></item></reservationSet>");
+    stub_reply(stub, "AttachVolume", "<status>attaching</status>");
+    CU_ASSERT(stub_call(stub, CLOUD_FINISH,
+                        (struct cloud_input){ .targets = stub_array(stub, &target, NULL) }) !=
+              NULL);
+    ASSERT_TEXT(stub_actions(stub), "DescribeInstances AttachVolume");
+    ASSERT_SENT(stub, "AttachVolume", "VolumeId=vol-0000000b\nInstanceId=i-a\nDevice=/dev/sdg");
+}
+
+static void test_stop(void)
+{
+    AUTO(aws_stub) stub = aws_stub_new(NULL);
+    struct instance target = { (char *)"i-a" };
+
+    stub_reply(stub, "StopInstances", "<instancesSet/>");
+    CU_ASSERT(stub_call(stub, CLOUD_STOP,
+                        (struct cloud_input){ .targets = stub_array(stub, &target, NULL) }) !=
+              NULL);
+    ASSERT_SENT(stub, "StopInstances", "InstanceId.1=i-a");
+}
+
 const struct test tests[] = {
+    { TEST(test_volumes_are_attached_and_mounted_and_fix_the_zone) },
+    { TEST(test_stop) },
     { TEST(test_prepare_in_an_empty_account) },
     { TEST(test_names_tell_identities_and_keys_apart) },
     { TEST(test_prepare_reuses_what_was_adopted_and_nothing_else) },

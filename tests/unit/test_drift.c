@@ -55,6 +55,47 @@ static void test_a_cluster_that_vanished_whole_returns(void)
     ASSERT_SIDES("firewall train@east, key@east");
 }
 
+static void test_a_cluster_is_stopped_and_started_by_its_state(void)
+{
+    AUTO(sim) sim = sim_with(TRAIN("nodes: 2, setup: make"));
+    const char *stopped = TRAIN("nodes: 2, setup: make, state: stopped");
+
+    sim_apply(sim, stopped, .crash_after = { "* stop *" });
+    CU_ASSERT(sim->last->crashed);
+    ASSERT_CONVERGED(sim_apply(sim, stopped));
+    ASSERT_CALLS("* stop *", 0);
+    CU_ASSERT(sim_node(sim->cloud, "train/0")->stopped && sim_node(sim->cloud, "train/1")->stopped);
+    ASSERT_CONVERGED(sim_apply(sim, stopped));
+    ASSERT_ACTIONS("");
+    ASSERT_INT(sim->last->before.microusd, 0);
+    ASSERT_CONVERGED(sim_apply(sim, TRAIN("nodes: 2, setup: make")));
+    ASSERT_INT(sim_node(sim->cloud, "train/1")->starts, 1);
+    ASSERT_INT(sim_node(sim->cloud, "train/1")->agent.setup_runs, 1);
+    ASSERT_INT(sim->cloud->instances->len, 2);
+}
+
+static void test_a_new_cluster_is_set_up_before_it_is_stopped(void)
+{
+    AUTO(sim) sim = sim_with(TRAIN("nodes: 1, setup: make, state: stopped"));
+
+    CU_ASSERT(sim_node(sim->cloud, "train/0")->stopped);
+    ASSERT_INT(sim_node(sim->cloud, "train/0")->agent.setup_runs, 1);
+}
+
+static void test_only_a_spot_node_is_replaced_when_it_cannot_start(void)
+{
+    for (int spot = 0; spot < 2; spot++) {
+        const char *yaml = spot ? TRAIN("nodes: 1, spot: true") : TRAIN("nodes: 1");
+        AUTO(sim) sim = sim_with(yaml);
+
+        sim_node(sim->cloud, "train/0")->stopped = true;
+        sim_fault(sim, "* start *", ERR_CAPACITY);
+        ASSERT_INT(sim_apply(sim, yaml), spot ? VERDICT_CONVERGED : VERDICT_UNFINISHED);
+        ASSERT_CALLS("* delete *", spot);
+        ASSERT_INT(sim->cloud->instances->len, 1 + spot);
+    }
+}
+
 static void test_a_stopped_node_is_started_and_found_at_its_new_address(void)
 {
     AUTO(sim) sim = sim_with(TRAIN("nodes: 2, setup: make"));
@@ -260,6 +301,9 @@ static void test_a_quiet_pass_costs_requests_by_the_region(void)
 }
 
 const struct test tests[] = {
+    { TEST(test_a_cluster_is_stopped_and_started_by_its_state) },
+    { TEST(test_a_new_cluster_is_set_up_before_it_is_stopped) },
+    { TEST(test_only_a_spot_node_is_replaced_when_it_cannot_start) },
     { TEST(test_a_deleted_node_returns_with_its_rank) },
     { TEST(test_a_preemption_costs_only_that_node) },
     { TEST(test_a_cluster_that_vanished_whole_returns) },

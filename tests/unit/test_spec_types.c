@@ -101,7 +101,6 @@ static void test_switches_and_choices(void)
         { "fabric: yes", "expected none or rdma" },
         { "scheduler: Slurm", "Slurm is not supported by this version" },
         { "scheduler: k3s", "not supported by this version" },
-        { "state: stopped", "not supported by this version" },
         { "repair: unhealthy", "not supported by this version" },
     };
 

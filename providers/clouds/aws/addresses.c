@@ -1,6 +1,6 @@
 /*
  * addresses.c - give an Elastic IP to each instance that has too many interfaces to be given a
- * public address at launch.
+ * public address at launch. The same operation attaches its volumes.
  *
  * An address is tagged with its node's attempt and rank as it is allocated. A run that dies before
  * it has associated one leaves it to be found, and used, by the next.
@@ -39,7 +39,11 @@ static bool claims_read(struct cloud_call *call, const struct xml *reservation, 
         struct claim *claim = g_new(struct claim, 1);
 
         *claim = (struct claim){ aws_instance_new(item, tags), g_strdup(first_interface(item)) };
-        if (claim->instance->unfinished && claim->instance->identity.project && claim->interface)
+        if (claim->instance->unfinished)
+            aws_volumes_attach(call, item, tags);
+        if (claim->instance->unfinished && json_get(tags, TAG_ADDRESS) &&
+            !claim->instance->access.public_address && claim->instance->identity.project &&
+            claim->interface)
             g_ptr_array_add(claims, claim);
         else
             claim_free(claim);

@@ -90,12 +90,15 @@ const struct cloud_ops aws_ops = {
     .schema = &aws_schema,
     .features = CLOUD_HAS_REGIONS | CLOUD_HAS_GPUS | CLOUD_HAS_TYPES | CLOUD_HAS_SPOT |
                 CLOUD_HAS_FABRIC | CLOUD_HAS_FIREWALL | CLOUD_HAS_RESERVATIONS | CLOUD_HAS_SUBNETS |
-                CLOUD_HAS_PROFILES | CLOUD_HAS_SSH,
+                CLOUD_HAS_PROFILES | CLOUD_HAS_SSH | CLOUD_HAS_ZONES | CLOUD_HAS_IMAGES |
+                CLOUD_HAS_DISKS | CLOUD_HAS_LABELS | CLOUD_HAS_PRIVATE_NETWORK |
+                CLOUD_HAS_USER_DATA | CLOUD_HAS_VOLUMES,
     .batch_max = AWS_BATCH_MAX,
     .listing_lag_ms = SECONDS(3),
     .create_lag_ms = SECONDS(15),
     .request_gap_ms = 50,
     .request_burst = 100,
+    .user_data_max = 11000, /* of 16 KiB, once it is encoded beside the volumes' mounts */
     .stages[CLOUD_LOGIN] = aws_login,
     .stages[CLOUD_REGIONS] = aws_regions,
     .stages[CLOUD_OFFERS] = aws_offers,
@@ -105,6 +108,7 @@ const struct cloud_ops aws_ops = {
     .stages[CLOUD_FINISH] = aws_finish,
     .stages[CLOUD_TAG] = aws_tag,
     .stages[CLOUD_START] = aws_start,
+    .stages[CLOUD_STOP] = aws_stop,
     .stages[CLOUD_DELETE] = aws_delete,
     .stages[CLOUD_CLEANUP] = aws_cleanup,
     .errors = aws_errors,

@@ -8,11 +8,13 @@
 /* Tags of an instance that only this adapter reads. */
 #define TAG_USER "gpuprov:user"       /* the image's login, unless that is AWS_USUAL_USER */
 #define TAG_ADDRESS "gpuprov:address" /* it is owed an Elastic IP */
+#define TAG_VOLUMES "gpuprov:volumes" /* the ids of those it is to have, between spaces */
 
+#define AWS_VOLUMES_MAX 10 /* whose ids fit in a tag */
 #define AWS_USUAL_USER "ubuntu"
 
 extern const cloud_stage aws_login[], aws_offers[], aws_list[], aws_prepare[], aws_create[],
-    aws_finish[], aws_tag[], aws_start[], aws_delete[], aws_cleanup[];
+    aws_finish[], aws_tag[], aws_start[], aws_stop[], aws_delete[], aws_cleanup[];
 
 /* The array may be NULL. */
 static inline bool aws_strings_hold(const GPtrArray *strings, const char *string)
@@ -49,6 +51,17 @@ GPtrArray *aws_target_ids(const struct cloud_call *call);
 void aws_subnet_look(struct cloud_call *call, const char *id, const char *zone);
 /* "reservation", with its zone, type, state, block and placement_group. */
 void aws_reservation_look(struct cloud_call *call, const char *id);
+
+/* volumes.c */
+
+/* Leaves the zone of the volumes, which may be NULL, in the notes as "volume zone". */
+void aws_volumes_look(struct cloud_call *call, json_object *volumes);
+/* For a launch: the value of TAG_VOLUMES, and the script that mounts them. The caller frees. */
+char *aws_volumes_tag(const struct cloud_call *call);
+char *aws_volumes_mounts(const struct cloud_call *call);
+/* Both take a member of an instancesSet, and its tags. */
+bool aws_volumes_are_owed(const struct xml *item, json_object *tags);
+void aws_volumes_attach(struct cloud_call *call, const struct xml *item, json_object *tags);
 
 /* image.c */
 

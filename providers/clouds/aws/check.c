@@ -169,12 +169,25 @@ static bool is_first_of_its_provider(const struct cluster_spec *cluster,
     return true;
 }
 
+static void volumes_check(struct spec *spec, const struct candidate *candidate)
+{
+    if (json_object_object_length(candidate->volumes) > AWS_VOLUMES_MAX)
+        spec_problem(spec, candidate, "volumes", "a node on AWS takes at most %d volumes",
+                     AWS_VOLUMES_MAX);
+    json_object_object_foreach(candidate->volumes, id, path)
+        if (path && !g_regex_match_simple("^vol-[0-9a-f]{8,17}\\z", id, 0, 0))
+            spec_problem(spec, candidate, "volumes",
+                         "AWS names a volume by its id, as in vol-0123456789abcdef0, not %s", id);
+}
+
 void aws_check(const struct provider *provider, struct spec *spec,
                const struct cluster_spec *cluster, const struct candidate *candidate)
 {
     place_check(spec, candidate);
     names_check(spec, candidate);
     types_check(spec, cluster, candidate);
+    if (candidate->volumes)
+        volumes_check(spec, candidate);
     if (cluster->disk > DISK_BYTES_MAX && is_first_of_its_provider(cluster, candidate))
         spec_problem(spec, cluster, "disk", "AWS has no disk larger than 64 TiB");
 }

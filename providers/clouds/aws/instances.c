@@ -1,5 +1,5 @@
 /*
- * instances.c - launch, tag, start and terminate.
+ * instances.c - launch, tag, start, stop and terminate.
  *
  * 1. One launch is one RunInstances: all of its nodes or none, tagged from their first instant.
  * 2. They share one set of tags, so the rank tag is the first node's, and AWS numbers the rest.
@@ -8,6 +8,7 @@
 
 #include "providers/clouds/aws/aws.h"
 #include "providers/clouds/aws/types.h"
+#include "providers/clouds/boot.h"
 
 #define DISK_DEFAULT_GIB 100
 #define TAGS_MAX 50
@@ -91,6 +92,15 @@ static void form_add_market(GString *form, const struct cloud_call *call)
     form_add(form, most ? dollars : NULL, "InstanceMarketOptions.SpotOptions.MaxPrice");
 }
 
+static void form_add_user_data(GString *form, const struct cloud_call *call)
+{
+    g_autofree char *mounts = aws_volumes_mounts(call);
+    g_autofree char *script = boot_script(call, mounts);
+    g_autofree char *encoded = script ? g_base64_encode((guchar *)script, strlen(script)) : NULL;
+
+    form_add(form, encoded, "UserData");
+}
+
 static void tags_set_user(json_object *tags, const char *user)
 {
     if (!str_equal(user, AWS_USUAL_USER))
@@ -102,7 +112,9 @@ static json_object *launch_tags(const struct cloud_call *call)
     const struct identity *identity = call->in.identity;
     json_object *tags = identity_to_tags(identity);
     g_autofree char *name = g_strjoin("-", identity->project, identity->cluster, NULL);
+    g_autofree char *volumes = aws_volumes_tag(call);
 
+    json_set_string(tags, TAG_VOLUMES, volumes);
     tags_set_user(tags, json_get_string(json_get(call->in.prepared, "image"), "user"));
     if (card_count(fabric_type(call)) > 1 && !call->in.private_only)
         json_set_string(tags, TAG_ADDRESS, "elastic");
@@ -159,6 +171,7 @@ static bool create(struct cloud_call *call, struct error *err)
     form_add_image(form, call);
     form_add_network(form, call);
     form_add_market(form, call);
+    form_add_user_data(form, call);
     form_add_tag_specification(form, 1, "instance", tags);
     form_add_tag_specification(form, 2, "volume", tags);
     query_send(call, &(struct query){ .action = "RunInstances",
@@ -192,6 +205,14 @@ static bool start(struct cloud_call *call, struct error *err)
     return true;
 }
 
+static bool stop(struct cloud_call *call, struct error *err)
+{
+    g_autoptr(GPtrArray) ids = aws_target_ids(call);
+
+    query_send_for_ids(call, "StopInstances", NULL, "InstanceId", ids);
+    return true;
+}
+
 static bool terminate(struct cloud_call *call, struct error *err)
 {
     g_autoptr(GPtrArray) ids = aws_target_ids(call);
@@ -201,6 +222,7 @@ static bool terminate(struct cloud_call *call, struct error *err)
 }
 
 const cloud_stage aws_start[] = { start, NULL };
+const cloud_stage aws_stop[] = { stop, NULL };
 const cloud_stage aws_delete[] = { terminate, NULL };
 
 /* First, since a resource has room for only so many tags. */

@@ -71,8 +71,9 @@ struct instance *aws_instance_new(const struct xml *item, json_object *tags)
         .port = 22,
         .user = g_strdup(user ? user : AWS_USUAL_USER),
     };
-    instance->unfinished = instance->state == INSTANCE_RUNNING && json_get(tags, TAG_ADDRESS) &&
-                           !instance->access.public_address;
+    instance->unfinished = instance->state == INSTANCE_RUNNING &&
+                           ((json_get(tags, TAG_ADDRESS) && !instance->access.public_address) ||
+                            aws_volumes_are_owed(item, tags));
     return instance;
 }
 

@@ -65,6 +65,8 @@ static GPtrArray *choices_new(const struct candidate *candidate)
         choice_add(choices, candidate, candidate->instance_type, 0);
         return choices;
     }
+    for (const struct aws_type *type = aws_types; !candidate->gpus && type->name; type++)
+        choice_add(choices, candidate, type->name, 0);
     EACH(const struct gpu_request, request, candidate->gpus)
         for (const struct aws_type *type = aws_types; type->name; type++)
             if (aws_type_matches(type, request))
@@ -169,6 +171,7 @@ static bool offers_look(struct cloud_call *call, struct error *err)
         spot_prices_ask(call, choices);
     if (candidate->subnet)
         aws_subnet_look(call, candidate->subnet, NULL);
+    aws_volumes_look(call, candidate->volumes);
     if (candidate->reservation)
         aws_reservation_look(call, candidate->reservation);
     return true;
@@ -248,12 +251,15 @@ static bool offers_price(struct cloud_call *call, struct error *err)
     return true;
 }
 
-/* Whether the subnet and the reservation, if there are any, allow it. */
+/* Whether the volumes, the subnet and the reservation, if there are any, allow it. */
 static bool offer_is_allowed(const struct cloud_call *call, const char *type, const char *zone)
 {
     json_object *subnet = json_get(call->notes, "subnet");
     json_object *reservation = json_get(call->notes, "reservation");
+    const char *volume_zone = json_get_string(call->notes, "volume zone");
 
+    if (volume_zone && !str_equal(volume_zone, zone))
+        return false;
     if (subnet && !str_equal(json_get_string(subnet, "zone"), zone))
         return false;
     return !reservation || (str_equal(json_get_string(reservation, "zone"), zone) &&
@@ -284,6 +290,7 @@ static void offer_add(struct cloud_call *call, struct choice *choice, const char
         .reservation = g_strdup(candidate->reservation),
         .subnet = g_strdup(candidate->subnet),
         .instance_profile = g_strdup(candidate->instance_profile),
+        .volumes = json_object_get(candidate->volumes),
     };
     aws_type_describe(&ranked.offer, choice->name);
     ranked.list_price = price_order(&ranked.offer);

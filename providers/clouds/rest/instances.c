@@ -1,0 +1,176 @@
+/*
+ * instances.c - list an account's instances by the API's table, and act on some.
+ *
+ * Pages shift while instances come and go, so one that is listed twice counts once, and a recorded
+ * one that is missing is asked for by its id where the API allows.
+ */
+#include "providers/clouds/rest/rest.h"
+
+#define SSH_PORT 22
+#define NOTE_LISTED "listed instances" /* ids, to their index in the output */
+
+static enum instance_state state_read(const struct state_name *states, const char *name)
+{
+    for (; name && states->name; states++)
+        if (g_ascii_strcasecmp(states->name, name) == 0)
+            return states->state;
+    return INSTANCE_BOOTING;
+}
+
+/* Without the white space or the prefix length that some vendors add. */
+static char *address_read(json_object *item, const char *path)
+{
+    const char *text = json_path_text(item, path);
+
+    return text ? g_strstrip(g_strndup(text, strcspn(text, "/"))) : NULL;
+}
+
+static void instance_fill(const struct rest_instances *table, struct instance *instance,
+                          json_object *item)
+{
+    const char *status = json_path_text(item, table->status);
+    const char *region = json_path_text(item, table->region);
+
+    instance->listed = json_object_get(item);
+    instance->state = state_read(table->states, status);
+    if (instance->state > INSTANCE_RUNNING)
+        instance->reason = g_strdup_printf("its status is %s", status);
+    instance->launched_ms = json_path_time_ms(item, table->created);
+    instance->offer.region = region ? g_ascii_strdown(region, -1) : NULL;
+    instance->offer.instance_type = g_strdup(json_path_text(item, table->type));
+    instance->offer.price_microusd = PRICE_UNKNOWN;
+    instance->access = (struct access){
+        .public_address = address_read(item, table->public_address),
+        .private_address = address_read(item, table->private_address),
+        .port = SSH_PORT,
+        .user = g_strdup(table->user),
+    };
+    if (table->read)
+        table->read(instance, item);
+    if (instance->state == INSTANCE_RUNNING && !instance->access.public_address &&
+        !instance->access.private_address && !instance->unfinished)
+        instance->state = INSTANCE_BOOTING;
+}
+
+static void output_put(struct cloud_call *call, struct instance *instance)
+{
+    GPtrArray *instances = call->out.instances;
+    json_object *index;
+
+    if (!json_get(call->notes, NOTE_LISTED))
+        json_set(call->notes, NOTE_LISTED, json_object_new_object());
+    index = json_get(json_get(call->notes, NOTE_LISTED), instance->id);
+    if (index) {
+        instance_free(instances->pdata[json_object_get_int(index)]);
+        instances->pdata[json_object_get_int(index)] = instance;
+        return;
+    }
+    json_set_int(json_get(call->notes, NOTE_LISTED), instance->id, instances->len);
+    g_ptr_array_add(instances, instance);
+}
+
+static bool id_is_recorded(const struct cloud_call *call, const char *id)
+{
+    return call->in.ids &&
+           g_ptr_array_find_with_equal_func((GPtrArray *)call->in.ids, id, g_str_equal, NULL);
+}
+
+bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused, struct error *err)
+{
+    const struct rest_instances *table = &rest_api(call)->instances;
+    const char *id = json_path_text(item, table->id), *name = json_path_text(item, table->name);
+    struct instance *instance;
+
+    if (!id)
+        return error_set(err, ERR_TRANSIENT, "an instance is listed without its id");
+    instance = g_new0(struct instance, 1);
+    instance->id = g_strdup(id);
+    instance->tags = table->tags ? tags_read(json_path(item, table->tags)) : NULL;
+    if (!stamp_read(call, id, name, instance->tags, &instance->identity) &&
+        !id_is_recorded(call, id)) {
+        instance_free(instance);
+        return true;
+    }
+    instance_fill(table, instance, item);
+    output_put(call, instance);
+    return true;
+}
+
+bool rest_list_instances(struct cloud_call *call, struct error *err)
+{
+    const struct rest_instances *table = &rest_api(call)->instances;
+
+    REST(call, .path = table->path, .items = table->items, .paging = table->paging,
+         .read = rest_instance_read);
+    return true;
+}
+
+/* Some vendors answer for one that is gone with a null. */
+static bool one_read(struct cloud_call *call, json_object *reply, void *unused, struct error *err)
+{
+    json_object *item = json_path(reply, rest_api(call)->instances.one_item);
+
+    return !item || rest_instance_read(call, item, NULL, err);
+}
+
+static void one_ask(struct cloud_call *call, const char *id)
+{
+    REST(call, .path = rest_api(call)->instances.one_path, .parts = { id }, .needs = "",
+         .read = one_read, .tolerate = TOLERATE(ERR_GONE));
+}
+
+bool rest_list_finish(struct cloud_call *call, struct error *err)
+{
+    const struct rest_instances *table = &rest_api(call)->instances;
+    const struct rest_session *session = rest_session(call);
+
+    call->out.account = g_strdup(session->account);
+    call->out.credential = session->account ? NULL : g_strdup(session->credential);
+    EACH(const char, id, table->one_path ? call->in.ids : NULL)
+        if (!json_get(json_get(call->notes, NOTE_LISTED), id))
+            one_ask(call, id);
+    EACH(const struct instance, instance, table->one_path ? call->out.instances : NULL)
+        if (!instance->access.public_address &&
+            state_read(table->states, json_path_text(instance->listed, table->status)) ==
+                INSTANCE_RUNNING)
+            one_ask(call, instance->id);
+    return call->in.instances_only || rest_sides_list(call, err);
+}
+
+const cloud_stage rest_list[] = { rest_list_instances, rest_list_finish, NULL };
+
+bool rest_created(struct cloud_call *call, json_object *id, void *unused, struct error *err)
+{
+    struct instance *instance;
+
+    if (!json_path_text(id, ""))
+        return error_set(err, ERR_OUTCOME_UNKNOWN, "the reply names no instance");
+    instance = g_new0(struct instance, 1);
+    instance->id = g_strdup(json_path_text(id, ""));
+    members_copy(identity_members, &instance->identity, call->in.identity);
+    members_copy(offer_members, &instance->offer, call->in.offer);
+    g_ptr_array_add(call->out.instances, instance);
+    return true;
+}
+
+bool rest_for_targets(struct cloud_call *call, struct rest_request request)
+{
+    g_autoptr(json_object) body = request.body;
+
+    request.tolerate |= TOLERATE(ERR_GONE);
+    EACH(const struct instance, target, call->in.targets) {
+        request.parts[0] = target->id;
+        request.body = json_object_get(body);
+        rest_send(call, &request);
+    }
+    return true;
+}
+
+json_object *rest_target_ids(const struct cloud_call *call)
+{
+    json_object *ids = json_object_new_array();
+
+    EACH(const struct instance, target, call->in.targets)
+        json_object_array_add(ids, TEXT(target->id));
+    return ids;
+}

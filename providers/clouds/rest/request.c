@@ -1,0 +1,295 @@
+/*
+ * request.c - build a request from its description, and judge the reply.
+ *
+ * A list's members reach the reader only once its last page has come.
+ */
+#include "providers/clouds/rest/rest.h"
+
+#define POLL_MS SECONDS(2)
+#define QUOTED_BYTES_MAX 400
+
+struct sending {
+    struct rest_request request;
+    char *url;
+    char *header;
+    char *body;
+    json_object *items;
+    json_object *last_page;
+    int64_t pages;
+};
+
+static void sending_free(void *pointer)
+{
+    struct sending *sending = pointer;
+
+    if (sending->request.arg_free)
+        sending->request.arg_free(sending->request.arg);
+    g_free(sending->url);
+    g_free(sending->header);
+    g_free(sending->body);
+    json_object_put(sending->items);
+    json_object_put(sending->last_page);
+    g_free(sending);
+}
+
+static void url_add_query(GString *url, const char *text)
+{
+    g_string_append_printf(url, "%c%s", strchr(url->str, '?') ? '&' : '?', text);
+}
+
+static char *url_build(const struct cloud_call *call, const struct rest_request *request)
+{
+    const char *endpoint = call->provider->spec->endpoint;
+    GString *url = g_string_new(request->base ? request->base
+                                : endpoint    ? endpoint
+                                              : rest_api(call)->url);
+    g_auto(GStrv) pieces =
+        g_strsplit(request->path ? request->path : "", "{}", G_N_ELEMENTS(request->parts) + 1);
+
+    if (pieces[0] && g_str_has_suffix(url->str, "/"))
+        g_string_truncate(url, url->len - 1);
+    for (size_t i = 0; pieces[i]; i++) {
+        if (i && request->parts[i - 1])
+            g_string_append_uri_escaped(url, request->parts[i - 1], NULL, false);
+        g_string_append(url, pieces[i]);
+    }
+    if (request->paging && request->paging->size)
+        url_add_query(url, request->paging->size);
+    return g_string_free(url, false);
+}
+
+static char *form_text(json_object *fields)
+{
+    GString *form = g_string_new(NULL);
+
+    json_object_object_foreach(fields, key, value) {
+        g_string_append_printf(form, "%s%s=", form->len ? "&" : "", key);
+        g_string_append_uri_escaped(form, json_object_get_string(value), NULL, false);
+    }
+    return g_string_free(form, false);
+}
+
+static struct future *sending_send(struct cloud_call *call, void *arg, const char *page)
+{
+    const struct sending *sending = arg;
+    const struct rest_request *request = &sending->request;
+    const struct rest_session *session = rest_session(call);
+    const char *auth = rest_api(call)->auth;
+    struct world *world = call->provider->world;
+    g_autoptr(GString) url = g_string_new(sending->url);
+    g_autofree char *key =
+        g_strconcat(auth ? auth : "Authorization: Bearer ", session->token, NULL);
+    const char *headers[6] = { "Accept: application/json" }, **next = headers + 1;
+
+    if (request->paging && (page || request->paging->style != PAGING_TOKEN)) {
+        const char *first = request->paging->style == PAGING_NUMBER ? "1" : "0";
+
+        url_add_query(url, request->paging->parameter);
+        g_string_append_c(url, '=');
+        g_string_append_uri_escaped(url, page ? page : first, NULL, false);
+    }
+    if (!request->anonymous)
+        *next++ = key;
+    if (!request->anonymous && session->header)
+        *next++ = session->header;
+    if (sending->body && !request->form)
+        *next++ = "Content-Type: application/json";
+    *next = sending->header;
+    return world->ops->http(world, &(struct http_request){ .method = request->method,
+                                                           .url = url->str,
+                                                           .headers = headers,
+                                                           .body = sending->body });
+}
+
+/* A vendor may quote the request, key and all. */
+static char *text_quotable(const struct cloud_call *call, const char *text)
+{
+    const char *token = rest_session(call)->token;
+    g_autoptr(GString) safe = g_string_new(text);
+
+    if (token)
+        g_string_replace(safe, token, "(the key)", 0);
+    return text ? g_utf8_make_valid(safe->str, (gssize)MIN(safe->len, QUOTED_BYTES_MAX)) : NULL;
+}
+
+static bool refusal_set(const struct cloud_call *call, const struct error_rule *rules, long status,
+                        const char *code, const char *message, struct error *err)
+{
+    g_autofree char *safe_code = text_quotable(call, code);
+    g_autofree char *safe_message = text_quotable(call, message);
+
+    cloud_refusal(call->provider->ops, rules, status, safe_code, safe_message, err);
+    if (err->kind == ERR_INVALID && status == 404 && (code || message))
+        err->kind = ERR_GONE;
+    return false;
+}
+
+bool rest_refusal(const struct cloud_call *call, const char *code, const char *message,
+                  struct error *err)
+{
+    return refusal_set(call, NULL, 200, code, message, err);
+}
+
+static const char *first_text(json_object *reply, const char *const *paths, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (json_path_text(reply, paths[i]))
+            return json_path_text(reply, paths[i]);
+    return NULL;
+}
+
+static bool reply_check(struct cloud_call *call, const struct rest_request *request, long status,
+                        json_object *reply, struct error *err)
+{
+    const struct rest_api *api = rest_api(call);
+    json_object *success = json_path(reply, api->success);
+
+    if (status / 100 == 2 && (!success || json_object_get_boolean(success)))
+        return true;
+    /* A token can be revoked before its time, so the next call asks for another. */
+    if (status == 401 && call->provider->login_expires_ms)
+        call->provider->login_expires_ms = 1;
+    refusal_set(call, request->errors, status,
+                first_text(reply, api->error_code, G_N_ELEMENTS(api->error_code)),
+                first_text(reply, api->error_message, G_N_ELEMENTS(api->error_message)), err);
+    /* What is missing is then something that the create names. */
+    if (request->creates && !request->lagging && err->kind == ERR_GONE)
+        err->kind = ERR_UNAVAILABLE;
+    return false;
+}
+
+static json_object *reply_parse(const struct rest_request *request, const GString *body)
+{
+    json_object *reply = json_parse(body->str, (gssize)body->len, &(struct error){ 0 });
+    g_autofree char *word = NULL;
+
+    if (reply || !request->bare ||
+        !g_regex_match_simple("^\\s*(\"?)[\\w-]+\\1\\s*\\z", body->str, G_REGEX_RAW, 0))
+        return reply;
+    word = g_strdelimit(g_strdup(body->str), "\"", ' ');
+    return json_object_new_string(g_strstrip(word));
+}
+
+static char *page_next(struct sending *sending, json_object *reply, json_object *page)
+{
+    const struct rest_paging *paging = sending->request.paging;
+    int64_t count = (int64_t)json_length(sending->items);
+    bool repeats = json_object_equal(page, sending->last_page);
+
+    if (!paging)
+        return NULL;
+    if (paging->style == PAGING_TOKEN)
+        return g_strdup(json_path_text(reply, paging->next));
+    json_object_put(sending->last_page);
+    sending->last_page = json_object_get(page);
+    if (!json_length(page) || repeats || (paging->next && !json_path(reply, paging->next)) ||
+        (json_path(reply, paging->total) && count >= json_path_int(reply, paging->total)))
+        return NULL;
+    return g_strdup_printf("%" G_GINT64_FORMAT,
+                           paging->style == PAGING_NUMBER ? ++sending->pages + 1 : count);
+}
+
+static bool reply_lacks(const char *path, struct error *err)
+{
+    return error_set(err, ERR_TRANSIENT, "the API's reply is cut short or lacks %s",
+                     *path ? path : "its content");
+}
+
+/* A list that is refused is read again from its first page. */
+static bool list_deliver(struct cloud_call *call, struct sending *sending, struct error *err)
+{
+    const struct rest_request *request = &sending->request;
+    g_autoptr(json_object) items = sending->items;
+
+    sending->items = json_object_new_array();
+    sending->pages = 0;
+    g_clear_pointer(&sending->last_page, json_release);
+    EACH_JSON(item, items)
+        if (!request->read(call, item, request->arg, err))
+            return false;
+    return !request->listed || request->listed(call, request->arg, err);
+}
+
+static bool page_read(struct cloud_call *call, struct sending *sending, json_object *value,
+                      struct cloud_reply *reply, struct error *err)
+{
+    const struct rest_request *request = &sending->request;
+    json_object *page = json_path(value, request->items);
+    bool is_map = *request->items && json_object_is_type(page, json_type_object);
+
+    if (!is_map && !json_object_is_type(page, json_type_array) &&
+        !(value && !page && rest_api(call)->omits_empty))
+        return reply_lacks(request->items, err);
+    for (size_t i = 0; i < json_length(page); i++)
+        if (json_at(page, i))
+            json_object_array_add(sending->items, json_object_get(json_at(page, i)));
+    if (is_map) {
+        json_object_object_foreach(page, key, member)
+            if (key && member)
+                json_object_array_add(sending->items, json_object_get(member));
+    }
+    reply->next_page = page_next(sending, value, page);
+    reply->restart = !reply->next_page;
+    return reply->next_page || list_deliver(call, sending, err);
+}
+
+static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, struct error *err)
+{
+    struct sending *sending = reply->arg;
+    const struct rest_request *request = &sending->request;
+    g_autoptr(json_object) value = NULL;
+
+    if (reply->failure) {
+        *err = *reply->failure;
+        return !request->recover || request->recover(call, request->arg, err);
+    }
+    value = reply_parse(request, reply->http->body);
+    if (!reply_check(call, request, reply->http->status, value, err))
+        return false;
+    if (request->items)
+        return page_read(call, sending, value, reply, err);
+    if (request->needs && !json_path(value, request->needs))
+        return reply_lacks(request->needs, err);
+    if (request->pending && request->pending(value)) {
+        reply->again_ms = POLL_MS;
+        return true;
+    }
+    return !request->read ||
+           request->read(call, request->needs ? json_path(value, request->needs) : value,
+                         request->arg, err);
+}
+
+void rest_send(struct cloud_call *call, const struct rest_request *request)
+{
+    struct sending *sending = g_new(struct sending, 1);
+    g_autoptr(json_object) body = request->body;
+
+    *sending = (struct sending){ *request, url_build(call, request), g_strdup(request->header),
+                                 .items = json_object_new_array() };
+    if (body)
+        sending->body = request->form ? form_text(body) : g_strdup(json_text(body));
+    if (!request->method)
+        sending->request.method = body ? "POST" : "GET";
+    cloud_send(call, &(struct cloud_request){ .send = sending_send,
+                                              .parse = sending_parse,
+                                              .arg = sending,
+                                              .arg_free = sending_free,
+                                              .any_status = true,
+                                              .creates = request->creates,
+                                              .lagging = request->lagging,
+                                              .tolerate = request->tolerate });
+}
+
+bool rest_note(struct cloud_call *call, json_object *value, void *key, struct error *err)
+{
+    json_set(call->notes, key, json_object_get(value));
+    return true;
+}
+
+bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struct error *err)
+{
+    if (!json_get(call->notes, key))
+        json_set(call->notes, key, json_object_new_array());
+    json_object_array_add(json_get(call->notes, key), json_object_get(item));
+    return true;
+}

@@ -1,0 +1,251 @@
+/*
+ * rest.h - all that the adapters of JSON APIs share. An adapter is a struct rest_api, which holds
+ * the vendor's facts, and the few stages that no table can express.
+ *
+ * 1. A path in a reply is keys and indexes between dots, as in "networks.v4.0". "" is the whole.
+ * 2. A reply counts only if it is whole and holds what was asked for. Anything else is
+ *    ERR_TRANSIENT, so that no outage reads as an empty list.
+ * 3. Only an error's code and message are ever quoted from a reply, and never with the key in them.
+ */
+#pragma once
+
+#include "providers/clouds/boot.h"
+#include "providers/clouds/stamp.h"
+
+/* value.c: reading replies and building bodies. */
+
+/* These lend what they return, and give NULL or 0 for what is missing, or for a NULL path. */
+json_object *json_path(json_object *value, const char *path);
+/* A string that is not empty, or a number as text. */
+const char *json_path_text(json_object *value, const char *path);
+/* Each takes a number, or a string that holds one. */
+int64_t json_path_int(json_object *value, const char *path);
+/* In millionths of a dollar, or PRICE_UNKNOWN. The unit is what 1 is worth. */
+int64_t json_path_price(json_object *value, const char *path, int64_t unit_microusd);
+/* From ISO 8601, or from seconds since 1970. */
+int64_t json_path_time_ms(json_object *value, const char *path);
+
+#define DOLLARS 1000000
+#define CENTS 10000
+
+struct json_pair {
+    const char *key;
+    json_object *value;
+};
+
+/* OBJECT({ "name", TEXT(name) }, { "ids", LIST(NUMBER(1)) }). Values are taken; NULL is left out.
+ */
+#define OBJECT(...) json_of_pairs((const struct json_pair[]){ __VA_ARGS__, { 0 } })
+#define LIST(...)                                                                                  \
+    json_of_items((json_object *const[]){ __VA_ARGS__ },                                           \
+                  sizeof((json_object *const[]){ __VA_ARGS__ }) / sizeof(json_object *))
+#define TEXT(text) json_string_or_null(text)
+#define NUMBER(number) json_object_new_int64(number)
+#define BOOLEAN(truth) json_object_new_boolean(truth)
+json_object *json_of_pairs(const struct json_pair *pairs);
+json_object *json_of_items(json_object *const *items, size_t count);
+
+/* request.c */
+
+enum paging_style {
+    PAGING_TOKEN,  /* `next` holds the value for the parameter */
+    PAGING_NUMBER, /* the parameter counts pages from 1 */
+    PAGING_OFFSET, /* it counts items from 0 */
+};
+
+/* Counting ends where `next` is missing or `total` is reached, and at the latest on an empty page.
+ */
+struct rest_paging {
+    enum paging_style style;
+    const char *parameter;
+    const char *next;
+    const char *total;
+    const char *size; /* added to every query, as in "per_page=200" */
+};
+
+typedef bool (*rest_reader)(struct cloud_call *call, json_object *value, void *arg,
+                            struct error *err);
+
+struct rest_request {
+    const char *method; /* the default is GET, or POST with a body */
+    const char *base;   /* in place of the API's URL */
+    const char *path;   /* may have a query; each {} is the next of the parts, escaped */
+    const char *parts[4];
+    json_object *body;  /* taken */
+    const char *header; /* one more, as "Name: value" */
+    bool form;          /* the body, an object of strings, is sent as a form */
+    bool anonymous;     /* sent without the key */
+
+    /* With neither `items` nor `needs`, any 2xx reply will do, and `read` may get NULL. */
+    const char *items; /* a list or a map that the reply must hold; `read` gets each member */
+    const struct rest_paging *paging;
+    const char *needs; /* a value that the reply must hold; `read` gets it */
+    bool bare;         /* the reply may be one word that is not JSON, which is read as a string */
+    bool (*pending)(json_object *reply); /* while it is true, the request is sent again */
+    rest_reader read;
+    bool (*listed)(struct cloud_call *call, void *arg, struct error *err); /* after the last item */
+    void *arg;
+    GDestroyNotify arg_free;
+
+    const struct error_rule *errors; /* outrank the cloud's own */
+    bool creates, lagging;           /* as in struct cloud_request */
+    /* Kinds of failure that are no error; or, with `recover`, that it decides on. */
+    unsigned tolerate;
+    bool (*recover)(struct cloud_call *call, void *arg, struct error *err);
+};
+
+/* REST(call, .path = "/keys/{}", .parts = { id }, ...) sends one. It copies the path and parts. */
+#define REST(call, ...) rest_send(call, &(struct rest_request){ __VA_ARGS__ })
+void rest_send(struct cloud_call *call, const struct rest_request *request);
+/* A reader that keeps the value in the call's notes, under the key that `arg` is. */
+bool rest_note(struct cloud_call *call, json_object *value, void *key, struct error *err);
+/* The same for `items`, which it collects in a list. */
+bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struct error *err);
+/* Classifies an error that is reported inside a reply, as by an operation. Returns false. */
+bool rest_refusal(const struct cloud_call *call, const char *code, const char *message,
+                  struct error *err);
+
+/* login.c */
+
+/* A variable, or a file. A table of them is tried in order, and ends in a row of zeros. */
+struct key_source {
+    const char *variable;
+    const char *file; /* from "~/", or from "$XDG_CONFIG_HOME/", or absolute */
+    const char *key;  /* a JSON path, or a `key = value` or `key: value` line; NULL is all of it */
+    const char *section; /* of an INI file */
+};
+
+struct rest_session {
+    char *token;        /* follows the API's `auth` in each request */
+    char *header;       /* optional: one more for each request */
+    char *account;      /* if the vendor names it; or else */
+    char *credential;   /* a digest of the lasting secret */
+    json_object *facts; /* an object for the adapter's own use, for the length of the run */
+};
+
+struct rest_session *rest_session(const struct cloud_call *call);
+void rest_session_free(void *pointer);
+/* The first value that the sources give, or NULL with an error that names them all. Free it. */
+char *key_find(const struct key_source *sources, struct error *err);
+/* Uses a key as it is. */
+void rest_use_key(struct cloud_call *call, const char *key);
+/* CLOUD_LOGIN for a plain key, from the API's `keys`. */
+extern const cloud_stage rest_login[];
+/*
+ * Sends the request for an OAuth token, and keeps the token until it expires. `lasting` is what
+ * tells this login from another, such as the client's id.
+ */
+void oauth_ask(struct cloud_call *call, const char *lasting, struct rest_request request);
+/* An RS256 JWT of the claims, which are taken. The caller frees it. */
+char *jwt_sign(const char *private_key_pem, const char *key_id, json_object *claims,
+               struct error *err);
+
+/* offers.c */
+
+/*
+ * Adds an offer if the call's candidate accepts it. Its strings are borrowed; `gpu` is the vendor's
+ * spelling; and what the candidate asks for (image, volumes and so on) is filled in.
+ */
+void offer_add(struct cloud_call *call, const struct offer *offer);
+/* The last stage of CLOUD_OFFERS: by stock, region, spot first, the order of `gpus`, and price. */
+bool offers_sort(struct cloud_call *call, struct error *err);
+
+/* instances.c */
+
+struct state_name {
+    const char *name; /* in any letter case; one that is not listed means booting */
+    enum instance_state state;
+};
+
+/* Where the instances are listed, and the path of each fact in one. Only id must be there. */
+struct rest_instances {
+    const char *path, *items;
+    const struct rest_paging *paging;
+    /* Optional: a request for one, for those that the list leaves out or gives no address. */
+    const char *one_path, *one_item;
+    const char *id, *name, *tags, *status, *created, *region, *type;
+    const char *public_address, *private_address;
+    const struct state_name *states; /* ends in a row of zeros */
+    const char *user;                /* the login itself, not a path */
+    /* Optional: fills in the rest, such as GPUs, price or a mapped port. */
+    void (*read)(struct instance *instance, json_object *item);
+};
+
+/* The whole of CLOUD_LIST, and its parts, for an API whose listing needs more than a path. */
+extern const cloud_stage rest_list[];
+bool rest_list_instances(struct cloud_call *call, struct error *err);
+bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused,
+                        struct error *err);
+/* The last stage. It also asks for the sides, and names the account. */
+bool rest_list_finish(struct cloud_call *call, struct error *err);
+/* A reader for CLOUD_CREATE, whose `needs` is the new instance's id. */
+bool rest_created(struct cloud_call *call, json_object *id, void *unused, struct error *err);
+/* Sends the request for each target, whose id is its first part. Gone is no error. */
+bool rest_for_targets(struct cloud_call *call, struct rest_request request);
+/* The targets' ids as a list. */
+json_object *rest_target_ids(const struct cloud_call *call);
+
+/* sides.c */
+
+/* One kind of side resource, with paths as above. A table of them ends in a row of zeros. */
+struct rest_side {
+    enum side_kind kind;
+    const char *path, *items; /* its list, and where a new one is posted */
+    const struct rest_paging *paging;
+    const char *id, *name, *region; /* with no region, one serves the whole account */
+    const char *public_key;         /* SIDE_KEY: a listed key that equals ours is used, whoever's */
+    const char *delete_path;        /* {} is the id */
+    bool of_project;                /* all of the project's clusters share one */
+    /* Optional: fills in the rest, such as a firewall's rules or what a disk is attached to. */
+    void (*read)(struct side *side, json_object *item);
+    /* Optional: sends what deletes one, in place of a DELETE of delete_path. */
+    void (*remove)(struct cloud_call *call, const struct side *side);
+};
+
+/* A stage: lists every kind. It is the first of CLOUD_PREPARE. */
+bool rest_sides_list(struct cloud_call *call, struct error *err);
+/* For a request of the adapter's own: a reader whose `arg` is the struct rest_side. */
+bool rest_side_read(struct cloud_call *call, json_object *item, void *type, struct error *err);
+/* The name for a new one. It differs with the content, which may be NULL. The caller frees it. */
+char *rest_side_name(const struct cloud_call *call, enum side_kind kind, const char *content);
+/*
+ * In a later stage of CLOUD_PREPARE: sees that there is such a side, and notes it for create. If
+ * there is none it posts the body, which is taken, and returns NULL. So it does for any key.
+ */
+const struct side *rest_side_need(struct cloud_call *call, enum side_kind kind, const char *content,
+                                  json_object *body);
+/* The "id" or the "name" of a side that was needed, in create or a later stage of prepare. */
+const char *rest_prepared(const struct cloud_call *call, enum side_kind kind, const char *member);
+/* Whether a firewall lets in exactly the call's rules. */
+bool rest_rules_hold(const struct cloud_call *call, const struct side *firewall);
+extern const cloud_stage rest_cleanup[];
+
+/* The vendor. */
+
+struct rest_api {
+    const char *url;  /* unless `endpoint` is set */
+    const char *auth; /* what precedes the key; the default is "Authorization: Bearer " */
+    const struct key_source *keys;
+    const char *error_code[3], *error_message[5]; /* paths; the first that is there counts */
+    const char *success; /* optional: a path that is false in a 2xx reply that is an error */
+    bool omits_empty;    /* a list with nothing in it is left out of the reply */
+    const char *label_key, *label_value; /* optional: patterns that the user's labels must match */
+    int labels_max;                      /* 0 is no bound */
+    struct rest_instances instances;
+    const struct rest_side *sides; /* may be NULL */
+};
+
+/* check.c: the settings of a vendor that has no more than `endpoint`, and what every one checks. */
+extern const struct field rest_fields[];
+void rest_check(const struct provider *provider, struct spec *spec,
+                const struct cluster_spec *cluster, const struct candidate *candidate);
+
+#define STAGES(...) ((const cloud_stage[]){ __VA_ARGS__, NULL })
+#define REST_FEATURES (CLOUD_ONE_LISTING | CLOUD_HAS_SSH | CLOUD_HAS_GPUS | CLOUD_HAS_TYPES)
+/* For a struct cloud_ops. */
+#define REST_OPS(its_api) .api = &(its_api), .batch_max = 1, .session_free = rest_session_free
+
+static inline const struct rest_api *rest_api(const struct cloud_call *call)
+{
+    return call->provider->ops->api;
+}
