@@ -110,21 +110,24 @@ static const char *words_form(char *const *words)
     return g_strv_contains((const char *const *)words, "NVL") ? "NVL" : NULL;
 }
 
+/* The NVL form of a model is its larger one. */
+static bool is_larger(const struct gpu *gpu, const char *spelling)
+{
+    g_autofree char *pattern = g_strdup_printf("(?<![0-9])%d ?G|NVL(?!ink)", gpu->larger_gb);
+
+    return gpu->larger_gb &&
+           g_regex_match_simple(pattern, spelling, G_REGEX_CASELESS | G_REGEX_RAW, 0);
+}
+
 char *gpu_identify(const char *spelling, int64_t *memory_mib)
 {
     g_auto(GStrv) words = spelling_words(spelling);
     const struct gpu *gpu = catalogue_find(words);
-    g_autofree char *larger = NULL;
 
     if (!gpu)
         return g_strdup(spelling);
-    larger = g_strdup_printf("(?<![0-9])%d ?G", gpu->larger_gb);
-    if (*memory_mib <= 0) {
-        bool is_larger = gpu->larger_gb &&
-                         g_regex_match_simple(larger, spelling, G_REGEX_CASELESS | G_REGEX_RAW, 0);
-
-        *memory_mib = (is_larger ? gpu->larger_gb : gpu->memory_gb) * 1024;
-    }
+    if (*memory_mib <= 0)
+        *memory_mib = (is_larger(gpu, spelling) ? gpu->larger_gb : gpu->memory_gb) * 1024;
     return g_strjoin("-", gpu->names[0], words_form(words), NULL);
 }
 

@@ -151,6 +151,8 @@ static enum error_kind kind_by_rules(const struct error_rule *rules, long status
 
 static enum error_kind kind_by_status(long status)
 {
+    if (status / 100 == 2)
+        return ERR_FAILED;
     if (status == 402)
         return ERR_BALANCE;
     if (status == 429)

@@ -183,24 +183,54 @@ static void drift_leaver(struct drift *drift, struct node *node, bool protect)
         g_ptr_array_add(drift->untagged, node);
 }
 
+/* A stamped firewall may be several resources, which together hold its rules. */
+static json_object *rules_merged(const GPtrArray *firewalls)
+{
+    g_autoptr(GPtrArray) rules = g_ptr_array_new();
+
+    EACH(const struct side, side, firewalls)
+        EACH(char, rule, side->rules)
+            if (!g_ptr_array_find_with_equal_func(rules, rule, g_str_equal, NULL))
+                g_ptr_array_add(rules, rule);
+    g_ptr_array_sort(rules, string_compare);
+    return json_from_strings(rules);
+}
+
+/* What is let in, which the caller puts, or NULL if there is no firewall. */
+static json_object *rules_found(const GPtrArray *firewalls, json_object *wanted)
+{
+    json_object *found = NULL;
+
+    EACH(const struct side, side, firewalls) {
+        json_object_put(found);
+        if (side->stamped && !side->instance_id)
+            return rules_merged(firewalls);
+        found = json_from_strings(side->rules);
+        /* Those that belong to an instance must all be right. Of the others, one must be. */
+        if (json_object_equal(found, wanted) == !side->instance_id)
+            break;
+    }
+    return found;
+}
+
 static void drift_firewall(struct drift *drift, struct node *node)
 {
-    struct cluster *cluster = node->cluster;
-    g_autoptr(GPtrArray) rules = firewall_rules(node);
+    g_autoptr(GPtrArray) rules = firewall_rules(node), firewalls = g_ptr_array_new();
     g_autoptr(json_object) wanted = json_from_strings(rules);
     g_autoptr(json_object) found = NULL;
 
-    EACH(const struct side, side, group_get(node->place->sides_by_cluster, cluster->record.key)) {
+    EACH(struct side, side, group_get(node->place->sides_by_cluster, node->cluster->record.key)) {
         if (side->kind != SIDE_FIREWALL || !side_is_ours(node->place, side) ||
             (side->region && !str_equal(side->region, node_region(node))))
             continue;
-        json_object_put(found);
-        found = json_from_strings(side->rules);
         /* Another owner's groups are read afresh once they have been adopted. */
-        if (json_object_equal(found, wanted) ||
-            !str_equal(side->identity.owner, drift->draft->engine->owner))
+        if (!str_equal(side->identity.owner, drift->draft->engine->owner))
             return;
+        g_ptr_array_add(firewalls, side);
     }
+    found = rules_found(firewalls, wanted);
+    if (json_object_equal(found, wanted))
+        return;
     change_add(drift->changes, "firewall", g_steal_pointer(&found), g_steal_pointer(&wanted));
     g_ptr_array_add(drift->unfenced, node);
 }

@@ -197,7 +197,8 @@ struct place *place_get(struct fleet *fleet, struct provider *provider, const ch
 /* Two providers may be one account, and then they share their side resources. */
 struct site *site_get(const struct place *place, const char *cluster)
 {
-    const char *account = place->account ? place->account : place->provider_name;
+    const char *key_or_name = place->credential ? place->credential : place->provider_name;
+    const char *account = place->account ? place->account : key_or_name;
     g_autofree char *key =
         g_strjoin("/", place->type, account, place->region ? place->region : "", cluster, NULL);
     struct site *site = g_hash_table_lookup(place->fleet->sites, key);

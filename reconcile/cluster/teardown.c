@@ -15,6 +15,7 @@
 
 #define REQUESTS_MAX 4
 #define REQUEST_SHOWS_MS MINUTES(1) /* a delete that shows no sign by then is sent again */
+#define BOOT_BLOCKS_MS MINUTES(20)
 
 enum {
     TEARDOWN_REQUESTING = 1,
@@ -46,6 +47,11 @@ static struct step teardown_requested(struct task *task, struct future *call)
     struct node *node = task->data;
     const struct error *err = future_error(call);
 
+    /* Some vendors cannot delete a machine until they have finished making it. */
+    if (err && err->kind == ERR_BUSY && node->launching &&
+        node_provider_has(node, CLOUD_ONE_LISTING) &&
+        loop_now_ms(node->cluster->fleet->engine->loop) < node->created_ms + BOOT_BLOCKS_MS)
+        return step_retry(task, err);
     node->deletes++;
     if (!err || err->kind == ERR_GONE)
         return step_next(TEARDOWN_AWAITING_GONE);

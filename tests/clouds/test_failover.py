@@ -30,7 +30,8 @@ class Test(rig.CloudTest):
         self.second.intercept = lambda request, proceed: (
             test_lambda.error(400, "global/quota-exceeded")
             if request.role == "create" and "us-east-1" in request.text else proceed())
-        self.write({"provider": "lambda", "gpus": ["H100:8", "A100:8"], "regions": ["us-east-1", "us-west-1"]})
+        self.write({"provider": "lambda", "gpus": ["H100:8", "A100:8"],
+                    "regions": ["us-east-1", "us-west-1"]})
         self.user.run("apply")
         self.assertEqual([call["error"] for call in self.user.calls("create")], ["quota", "none"])
         self.assertEqual([node["region"] for node in self.user.nodes().values()], ["us-west-1"])

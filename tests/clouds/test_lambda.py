@@ -1,6 +1,7 @@
 """Lambda Cloud."""
 import ipaddress
 import re
+import subprocess
 
 from tests.clouds import suite
 from tests.clouds.stub import SECRET, Reply, Stub, route
@@ -20,7 +21,7 @@ ACTIONS = ["migrate", "rebuild", "restart", "cold_reboot", "terminate"]
 
 
 def error(status, code, message="Refused.", **headers):
-    return Reply(status, {"error": {"code": code, "message": message, "suggestion": "See the docs."}}, headers)
+    return Reply(status, {"error": {"code": code, "message": message, "suggestion": "Retry."}}, headers)
 
 
 def require(condition, message):
@@ -115,7 +116,8 @@ class Lambda(Stub):
         body = request.json
         offer = (body["instance_type_name"], body["region_name"])
         require(len(body["ssh_key_names"]) == 1 and len(body["name"]) <= 64, "One key, and a short name.")
-        key = self.existing([key for key in self.side("key").values() if [key["name"]] == body["ssh_key_names"]])
+        key, = self.existing([key for key in self.side("key").values()
+                              if key["name"] in body["ssh_key_names"]])
         rulesets = [each["id"] for each in body.get("firewall_rulesets", [])]
         for each in rulesets:
             require(self.existing(self.side("ruleset").get(each))["region"]["name"] == offer[1], "Region.")
@@ -125,7 +127,7 @@ class Lambda(Stub):
             return error(400, "instance-operations/launch/file-system-in-wrong-region")
         if offer[1] not in TYPES[offer[0]][3] or not self.has_stock(offer):
             return error(400, "instance-operations/launch/insufficient-capacity", "Not enough capacity.")
-        machine = self.rent(offer, name=body["name"], public_key=key[0]["public_key"], key_name=key[0]["name"],
+        machine = self.rent(offer, name=body["name"], public_key=key["public_key"], key_name=key["name"],
                             script=body.get("user_data"), labels=tags_read(body.get("tags", [])),
                             rulesets=rulesets, volumes=["datasets" for _ in mounts])
         return {"data": {"instance_ids": [machine.id]}}
@@ -223,6 +225,23 @@ class Test(suite.Suite):
         first, second = self.stub.machines
         self.assertTrue(self.stub.admits(first, 29500, f"{second.private_address}/32"))
         self.assertGreaterEqual(second.created - first.created, 12)
+
+    def test_a_key_that_the_account_has_is_used_and_kept(self):
+        path = self.user.directory / "key"
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
+        self.stub.side("key")["1"] = {"id": "1", "name": "desk",
+                                      "public_key": path.with_suffix(".pub").read_text()}
+        self.apply(ssh={"key_file": str(path)})
+        self.assertEqual(self.stub.machines[0].key_name, "desk")
+        self.user.run("destroy", "--yes")
+        self.assertEqual(self.stub.leftovers(), ["key 1"])
+
+    def test_a_node_that_is_not_spot_is_kept_when_the_vendor_gives_it_up(self):
+        self.apply()
+        self.stub.machines[0].enter("preempted")
+        self.assertIn("its status is preempted", self.apply("--yes", status=2).stderr)
+        self.assertEqual(self.phases(), ["preempted"])
+        self.destroy()
 
     def test_the_key_is_read_from_its_file(self):
         del self.user.env["LAMBDA_API_KEY"]

@@ -71,7 +71,8 @@ class MassedCompute(Stub):
 
     @route("GET", "/storage-volumes")
     def volumes(self, request):
-        return {"storageVolumes": [{"id": "v1", "name": "datasets", "status": "active", "mountPath": "/data"}]}
+        volume = {"id": "v1", "name": "datasets", "status": "active", "mountPath": "/data"}
+        return {"storageVolumes": [volume]}
 
     @route("GET", "/instance", "list")
     def instances(self, request):

@@ -680,6 +680,21 @@ static void test_volumes_are_attached_and_mounted_and_fix_the_zone(void)
     ASSERT_SENT(stub, "AttachVolume", "VolumeId=vol-0000000b\nInstanceId=i-a\nDevice=/dev/sdg");
 }
 
+static void test_offers_need_no_machine_or_region(void)
+{
+    AUTO(aws_stub) stub = aws_stub_new(NULL);
+    AUTO(future) call = NULL;
+
+    stub_reply(stub, "DescribeInstanceTypeOfferings",
+               "<instanceTypeOfferingSet><item><instanceType>p5.48xlarge</instanceType><location>"
+               "us-east-1a</location></item></instanceTypeOfferingSet>");
+    stub_raw(stub, "GetProducts", 200, "{}");
+    call = cloud_start(stub->provider, CLOUD_OFFERS,
+                       &(struct cloud_input){ .candidate = &stub_cluster(stub, "nodes: 1")->first });
+    CU_ASSERT_FATAL(future_wait(call, &stub->err));
+    ASSERT_INT(((struct cloud_output *)future_value(call))->offers->len, 1);
+}
+
 static void test_stop(void)
 {
     AUTO(aws_stub) stub = aws_stub_new(NULL);
@@ -694,6 +709,7 @@ static void test_stop(void)
 
 const struct test tests[] = {
     { TEST(test_volumes_are_attached_and_mounted_and_fix_the_zone) },
+    { TEST(test_offers_need_no_machine_or_region) },
     { TEST(test_stop) },
     { TEST(test_prepare_in_an_empty_account) },
     { TEST(test_names_tell_identities_and_keys_apart) },

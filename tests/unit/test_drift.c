@@ -68,6 +68,8 @@ static void test_a_cluster_is_stopped_and_started_by_its_state(void)
     ASSERT_CONVERGED(sim_apply(sim, stopped));
     ASSERT_ACTIONS("");
     ASSERT_INT(sim->last->before.microusd, 0);
+    sim_status(sim, NULL);
+    ASSERT_TEXT(sim_field(sim, "train", "state"), "stopped");
     ASSERT_CONVERGED(sim_apply(sim, TRAIN("nodes: 2, setup: make")));
     ASSERT_INT(sim_node(sim->cloud, "train/1")->starts, 1);
     ASSERT_INT(sim_node(sim->cloud, "train/1")->agent.setup_runs, 1);

@@ -119,6 +119,23 @@ static void one_ask(struct cloud_call *call, const char *id)
          .read = one_read, .tolerate = TOLERATE(ERR_GONE));
 }
 
+/* As a side that is attached to it, which is compared with the spec and never deleted. */
+static void firewall_add(struct cloud_call *call, const struct instance *instance)
+{
+    struct side *side = g_new(struct side, 1);
+
+    *side = (struct side){ SIDE_FIREWALL,
+                           g_strdup(instance->id),
+                           .region = g_strdup(instance->offer.region),
+                           .instance_id = g_strdup(instance->id),
+                           .rules = g_ptr_array_new_with_free_func(g_free),
+                           .stamped = true };
+    members_copy(identity_members, &side->identity, &instance->identity);
+    rest_api(call)->instances.read_rules(side->rules, instance->listed);
+    g_ptr_array_sort(side->rules, string_compare);
+    g_ptr_array_add(call->out.sides, side);
+}
+
 bool rest_list_finish(struct cloud_call *call, struct error *err)
 {
     const struct rest_instances *table = &rest_api(call)->instances;
@@ -134,7 +151,12 @@ bool rest_list_finish(struct cloud_call *call, struct error *err)
             state_read(table->states, json_path_text(instance->listed, table->status)) ==
                 INSTANCE_RUNNING)
             one_ask(call, instance->id);
-    return call->in.instances_only || rest_sides_list(call, err);
+    if (call->in.instances_only)
+        return true;
+    EACH(const struct instance, instance, table->read_rules ? call->out.instances : NULL)
+        if (instance->state < INSTANCE_DELETING)
+            firewall_add(call, instance);
+    return rest_sides_list(call, err);
 }
 
 const cloud_stage rest_list[] = { rest_list_instances, rest_list_finish, NULL };

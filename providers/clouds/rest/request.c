@@ -37,21 +37,38 @@ static void url_add_query(GString *url, const char *text)
     g_string_append_printf(url, "%c%s", strchr(url->str, '?') ? '&' : '?', text);
 }
 
+static void url_add_value(GString *url, const struct cloud_call *call, const char *name)
+{
+    const struct identity *identity = call->in.identity;
+    g_autofree char *stamp = stamp_project(identity ? identity->project : NULL);
+    const char *value = json_path_text(rest_session(call)->facts, name);
+
+    if (str_equal(name, "stamp"))
+        value = stamp;
+    else if (str_equal(name, "region") && call->in.offer)
+        value = call->in.offer->region;
+    else if (str_equal(name, "zone") && call->in.offer)
+        value = call->in.offer->zone;
+    g_string_append_uri_escaped(url, value ? value : "", NULL, false);
+}
+
 static char *url_build(const struct cloud_call *call, const struct rest_request *request)
 {
     const char *endpoint = call->provider->spec->endpoint;
-    GString *url = g_string_new(request->base ? request->base
-                                : endpoint    ? endpoint
-                                              : rest_api(call)->url);
-    g_auto(GStrv) pieces =
-        g_strsplit(request->path ? request->path : "", "{}", G_N_ELEMENTS(request->parts) + 1);
+    const char *usual = endpoint ? endpoint : rest_api(call)->url;
+    GString *url = g_string_new(request->base ? request->base : usual);
+    g_auto(GStrv) pieces = g_strsplit_set(request->path ? request->path : "", "{}", -1);
+    const char *const *part = request->parts;
 
     if (pieces[0] && g_str_has_suffix(url->str, "/"))
         g_string_truncate(url, url->len - 1);
     for (size_t i = 0; pieces[i]; i++) {
-        if (i && request->parts[i - 1])
-            g_string_append_uri_escaped(url, request->parts[i - 1], NULL, false);
-        g_string_append(url, pieces[i]);
+        if (i % 2 == 0)
+            g_string_append(url, pieces[i]);
+        else if (*pieces[i])
+            url_add_value(url, call, pieces[i]);
+        else if (*part)
+            g_string_append_uri_escaped(url, *part++, NULL, false);
     }
     if (request->paging && request->paging->size)
         url_add_query(url, request->paging->size);
@@ -143,6 +160,7 @@ static bool reply_check(struct cloud_call *call, const struct rest_request *requ
 {
     const struct rest_api *api = rest_api(call);
     json_object *success = json_path(reply, api->success);
+    const char *code = api->code_of ? api->code_of(reply) : NULL;
 
     if (status / 100 == 2 && (!success || json_object_get_boolean(success)))
         return true;
@@ -150,7 +168,7 @@ static bool reply_check(struct cloud_call *call, const struct rest_request *requ
     if (status == 401 && call->provider->login_expires_ms)
         call->provider->login_expires_ms = 1;
     refusal_set(call, request->errors, status,
-                first_text(reply, api->error_code, G_N_ELEMENTS(api->error_code)),
+                code ? code : first_text(reply, api->error_code, G_N_ELEMENTS(api->error_code)),
                 first_text(reply, api->error_message, G_N_ELEMENTS(api->error_message)), err);
     /* What is missing is then something that the create names. */
     if (request->creates && !request->lagging && err->kind == ERR_GONE)
@@ -174,7 +192,6 @@ static char *page_next(struct sending *sending, json_object *reply, json_object 
 {
     const struct rest_paging *paging = sending->request.paging;
     int64_t count = (int64_t)json_length(sending->items);
-    bool repeats = json_object_equal(page, sending->last_page);
 
     if (!paging)
         return NULL;
@@ -182,7 +199,7 @@ static char *page_next(struct sending *sending, json_object *reply, json_object 
         return g_strdup(json_path_text(reply, paging->next));
     json_object_put(sending->last_page);
     sending->last_page = json_object_get(page);
-    if (!json_length(page) || repeats || (paging->next && !json_path(reply, paging->next)) ||
+    if (!json_length(page) || (paging->next && !json_path(reply, paging->next)) ||
         (json_path(reply, paging->total) && count >= json_path_int(reply, paging->total)))
         return NULL;
     return g_strdup_printf("%" G_GINT64_FORMAT,
@@ -204,9 +221,13 @@ static bool list_deliver(struct cloud_call *call, struct sending *sending, struc
     sending->items = json_object_new_array();
     sending->pages = 0;
     g_clear_pointer(&sending->last_page, json_release);
-    EACH_JSON(item, items)
-        if (!request->read(call, item, request->arg, err))
+    EACH_JSON(item, items) {
+        if (!request->within && !request->read(call, item, request->arg, err))
             return false;
+        EACH_JSON(inner, json_path(item, request->within))
+            if (!request->read(call, inner, request->arg, err))
+                return false;
+    }
     return !request->listed || request->listed(call, request->arg, err);
 }
 
@@ -220,10 +241,13 @@ static bool page_read(struct cloud_call *call, struct sending *sending, json_obj
     if (!is_map && !json_object_is_type(page, json_type_array) &&
         !(value && !page && rest_api(call)->omits_empty))
         return reply_lacks(request->items, err);
+    /* A vendor that ignores the page's number gives the same again. */
+    if (sending->last_page && json_object_equal(page, sending->last_page))
+        page = NULL;
     for (size_t i = 0; i < json_length(page); i++)
         if (json_at(page, i))
             json_object_array_add(sending->items, json_object_get(json_at(page, i)));
-    if (is_map) {
+    if (is_map && page) {
         json_object_object_foreach(page, key, member)
             if (key && member)
                 json_object_array_add(sending->items, json_object_get(member));
@@ -245,6 +269,8 @@ static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, st
     }
     value = reply_parse(request, reply->http->body);
     if (!reply_check(call, request, reply->http->status, value, err))
+        return false;
+    if (request->check && value && !request->check(call, value, request->arg, err))
         return false;
     if (request->items)
         return page_read(call, sending, value, reply, err);
@@ -292,4 +318,12 @@ bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struc
         json_set(call->notes, key, json_object_new_array());
     json_object_array_add(json_get(call->notes, key), json_object_get(item));
     return true;
+}
+
+char *rest_token_uuid(const struct cloud_call *call)
+{
+    g_autofree char *hex = g_compute_checksum_for_string(G_CHECKSUM_SHA256, call->in.token, -1);
+
+    return g_strdup_printf("%.8s-%.4s-4%.3s-8%.3s-%.12s", hex, hex + 8, hex + 12, hex + 15,
+                           hex + 18);
 }

@@ -5,7 +5,10 @@
  * 1. A path in a reply is keys and indexes between dots, as in "networks.v4.0". "" is the whole.
  * 2. A reply counts only if it is whole and holds what was asked for. Anything else is
  *    ERR_TRANSIENT, so that no outage reads as an empty list.
- * 3. Only an error's code and message are ever quoted from a reply, and never with the key in them.
+ * 3. In a request's path, each {} is the next of its parts. {region} and {zone} are the offer's,
+ *    {stamp} is the value of STAMP_TAG_PROJECT, and any other name is one of the session's facts.
+ *    All are escaped.
+ * 4. Only an error's code and message are ever quoted from a reply, and never with the key in them.
  */
 #pragma once
 
@@ -67,21 +70,23 @@ typedef bool (*rest_reader)(struct cloud_call *call, json_object *value, void *a
                             struct error *err);
 
 struct rest_request {
-    const char *method; /* the default is GET, or POST with a body */
-    const char *base;   /* in place of the API's URL */
-    const char *path;   /* may have a query; each {} is the next of the parts, escaped */
-    const char *parts[4];
-    json_object *body;  /* taken */
-    const char *header; /* one more, as "Name: value" */
-    bool form;          /* the body, an object of strings, is sent as a form */
-    bool anonymous;     /* sent without the key */
+    const char *method;   /* the default is GET, or POST with a body */
+    const char *base;     /* in place of the API's URL */
+    const char *path;     /* may have a query */
+    const char *parts[5]; /* up to four */
+    json_object *body;    /* taken */
+    const char *header;   /* one more, as "Name: value" */
+    bool form;            /* the body, an object of strings, is sent as a form */
+    bool anonymous;       /* sent without the key */
 
     /* With neither `items` nor `needs`, any 2xx reply will do, and `read` may get NULL. */
-    const char *items; /* a list or a map that the reply must hold; `read` gets each member */
+    const char *items;  /* a list or a map that the reply must hold; `read` gets each member */
+    const char *within; /* the members are groups, and `read` gets those of this list in each */
     const struct rest_paging *paging;
     const char *needs; /* a value that the reply must hold; `read` gets it */
     bool bare;         /* the reply may be one word that is not JSON, which is read as a string */
     bool (*pending)(json_object *reply); /* while it is true, the request is sent again */
+    rest_reader check; /* gets each whole reply or page first, and may refuse it */
     rest_reader read;
     bool (*listed)(struct cloud_call *call, void *arg, struct error *err); /* after the last item */
     void *arg;
@@ -104,6 +109,8 @@ bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struc
 /* Classifies an error that is reported inside a reply, as by an operation. Returns false. */
 bool rest_refusal(const struct cloud_call *call, const char *code, const char *message,
                   struct error *err);
+/* The create's token in the form of a UUID. The caller frees it. */
+char *rest_token_uuid(const struct cloud_call *call);
 
 /* login.c */
 
@@ -169,6 +176,8 @@ struct rest_instances {
     const char *user;                /* the login itself, not a path */
     /* Optional: fills in the rest, such as GPUs, price or a mapped port. */
     void (*read)(struct instance *instance, json_object *item);
+    /* Where each instance has a firewall of its own: adds its rules, as rule_text(). */
+    void (*read_rules)(GPtrArray *rules, json_object *item);
 };
 
 /* The whole of CLOUD_LIST, and its parts, for an API whose listing needs more than a path. */
@@ -192,6 +201,8 @@ struct rest_side {
     enum side_kind kind;
     const char *path, *items; /* its list, and where a new one is posted */
     const struct rest_paging *paging;
+    const char *within;             /* as in a request */
+    const char *post_path;          /* if that is not `path` less its query */
     const char *id, *name, *region; /* with no region, one serves the whole account */
     const char *public_key;         /* SIDE_KEY: a listed key that equals ours is used, whoever's */
     const char *delete_path;        /* {} is the id */
@@ -227,6 +238,7 @@ struct rest_api {
     const char *auth; /* what precedes the key; the default is "Authorization: Bearer " */
     const struct key_source *keys;
     const char *error_code[3], *error_message[5]; /* paths; the first that is there counts */
+    const char *(*code_of)(json_object *reply);   /* optional: a code that no path can give */
     const char *success; /* optional: a path that is false in a 2xx reply that is an error */
     bool omits_empty;    /* a list with nothing in it is left out of the reply */
     const char *label_key, *label_value; /* optional: patterns that the user's labels must match */

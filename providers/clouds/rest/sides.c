@@ -18,8 +18,9 @@ static const struct rest_side *type_find(const struct cloud_call *call, enum sid
 {
     const struct rest_side *type = rest_api(call)->sides;
 
-    while (type->kind != kind)
+    while (type->id && type->kind != kind)
         type++;
+    g_assert(type->id != NULL);
     return type;
 }
 
@@ -97,8 +98,8 @@ bool rest_sides_list(struct cloud_call *call, struct error *err)
 {
     for (const struct rest_side *type = rest_api(call)->sides; type && type->id; type++)
         if (type->path)
-            REST(call, .path = type->path, .items = type->items, .paging = type->paging,
-                 .read = rest_side_read, .arg = (void *)type);
+            REST(call, .path = type->path, .items = type->items, .within = type->within,
+                 .paging = type->paging, .read = rest_side_read, .arg = (void *)type);
     return true;
 }
 
@@ -179,9 +180,9 @@ static bool wish_look(struct cloud_call *call, void *arg, struct error *err)
 {
     const struct rest_side *type = ((struct wish *)arg)->type;
 
-    REST(call, .path = type->path, .items = type->items, .paging = type->paging, .read = wish_read,
-         .listed = wish_check, .lagging = true, .arg = g_rc_box_acquire(arg),
-         .arg_free = wish_release);
+    REST(call, .path = type->path, .items = type->items, .within = type->within,
+         .paging = type->paging, .read = wish_read, .listed = wish_check, .lagging = true,
+         .arg = g_rc_box_acquire(arg), .arg_free = wish_release);
     return true;
 }
 
@@ -204,9 +205,9 @@ const struct side *rest_side_need(struct cloud_call *call, enum side_kind kind, 
     }
     wish = g_rc_box_new(struct wish);
     *wish = (struct wish){ type, g_strdup(content) };
-    REST(call, .path = path, .body = body, .creates = true, .read = wish_posted,
-         .tolerate = TOLERATE(ERR_EXISTS) | TOLERATE(ERR_OUTCOME_UNKNOWN), .recover = wish_look,
-         .arg = wish, .arg_free = wish_release);
+    REST(call, .path = type->post_path ? type->post_path : path, .body = body, .creates = true,
+         .read = wish_posted, .tolerate = TOLERATE(ERR_EXISTS) | TOLERATE(ERR_OUTCOME_UNKNOWN),
+         .recover = wish_look, .arg = wish, .arg_free = wish_release);
     return NULL;
 }
 
