@@ -689,8 +689,9 @@ static void test_offers_need_no_machine_or_region(void)
                "<instanceTypeOfferingSet><item><instanceType>p5.48xlarge</instanceType><location>"
                "us-east-1a</location></item></instanceTypeOfferingSet>");
     stub_raw(stub, "GetProducts", 200, "{}");
-    call = cloud_start(stub->provider, CLOUD_OFFERS,
-                       &(struct cloud_input){ .candidate = &stub_cluster(stub, "nodes: 1")->first });
+    call =
+        cloud_start(stub->provider, CLOUD_OFFERS,
+                    &(struct cloud_input){ .candidate = &stub_cluster(stub, "nodes: 1")->first });
     CU_ASSERT_FATAL(future_wait(call, &stub->err));
     ASSERT_INT(((struct cloud_output *)future_value(call))->offers->len, 1);
 }
