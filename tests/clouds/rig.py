@@ -35,7 +35,7 @@ class Customer(User):
     def run(self, *args, **options):
         done = super().run(*args, **options)
         self.printed.append(done.stdout + done.stderr)
-        assert 0 <= done.returncode <= 3, self.printed[-1]
+        assert 0 <= done.returncode <= 3 and "Sanitizer" not in done.stderr, self.printed[-1]
         return done
 
     def calls(self, op):

@@ -657,6 +657,7 @@ static void test_volumes_are_attached_and_mounted_and_fix_the_zone(void)
     ASSERT_INT(out->offers->len, 1);
     ASSERT_TEXT(((struct offer *)out->offers->pdata[0])->zone, "us-east-1b");
 
+    launch->in.candidate = candidate;
     launch->offer.volumes = candidate->volumes;
     CU_ASSERT(create(launch) != NULL);
     ASSERT_SENT(stub, RUN, "Value=vol-0000000a vol-0000000b");
