@@ -27,7 +27,7 @@ CORE := base spec transports providers reconcile
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
 BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
 
-.PHONY: all library packages run test test-clouds test-schemas test-integration test-races bench lint format sanitize docs clean help
+.PHONY: all library packages run test test-clouds test-schemas test-integration test-races acceptance bench lint format sanitize docs clean help
 .SECONDARY:
 
 all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent library ## Build both programs and the library
@@ -131,9 +131,12 @@ test-schemas: $(CLOUD_HARNESS) ## The same, checked against the vendors' API doc
 	@scripts/install-packages test schemas
 	@GPUPROV_SCHEMAS='$(abspath $(SCHEMAS))' $(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' clouds
 
-test-integration: all ## Tests against moto and software RDMA; needs root
+test-integration: all ## Tests against moto, Docker and software RDMA; needs root
 	@scripts/install-packages test integration
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
+
+acceptance: all ## Rent one machine from PROVIDER for at most MAX_COST dollars, and test it
+	@exec $(PYTHON) tests/acceptance/run.py --program $(BUILD)/gpuprov
 
 bench: all $(BENCH_PROGRAMS) ## Measure beside the peers; needs root
 	@scripts/install-packages test integration bench

@@ -15,6 +15,7 @@ nav:
   - safety.md
   - clouds.md
   - aws.md
+  - clouds/docker.md
   - clouds/lambda.md
   - clouds/massedcompute.md
   - ssh.md

@@ -15,6 +15,7 @@ static const struct kind *const kinds[] = { &cluster_kind, &link_kind, NULL };
 static const struct cloud_ops *const clouds[] = {
     // clang-format off
     &aws_ops,
+    &docker_ops,
     &lambda_ops,
     &local_ops,
     &massedcompute_ops,

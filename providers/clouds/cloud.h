@@ -177,6 +177,10 @@ enum cloud_feature {
     /* Its firewall knows only CIDR ranges, so it gets nodes' addresses in place of RULE_FROM_*. */
     CLOUD_RULES_BY_ADDRESS = 1 << 20,
     CLOUD_BILLS_STOPPED = 1 << 21,
+    /* In place of a firewall, a node has the ports that it was made with: offer.published. */
+    CLOUD_PUBLISHES_PORTS = 1 << 22,
+    /* Its offers repeat the GPUs that were asked for, so only the node can tell what they are. */
+    CLOUD_GPUS_UNTOLD = 1 << 23,
 };
 
 struct cloud_ops {
@@ -255,6 +259,7 @@ struct future *cloud_start(struct provider *provider, enum cloud_op op,
                            const struct cloud_input *input);
 
 extern const struct cloud_ops aws_ops;
+extern const struct cloud_ops docker_ops;
 extern const struct cloud_ops lambda_ops;
 extern const struct cloud_ops local_ops;
 extern const struct cloud_ops massedcompute_ops;

@@ -37,6 +37,7 @@ const struct member offer_members[] = {
     { MEMBER(offer, subnet, MEMBER_STRING) },
     { MEMBER(offer, instance_profile, MEMBER_STRING) },
     { MEMBER(offer, volumes, MEMBER_JSON) },
+    { MEMBER(offer, published, MEMBER_JSON) },
     { 0 },
 };
 

@@ -51,7 +51,8 @@ struct offer {
     char *reservation;
     char *subnet;
     char *instance_profile;
-    json_object *volumes; /* each one's name, to where it is mounted */
+    json_object *volumes;   /* each one's name, to where it is mounted */
+    json_object *published; /* CLOUD_PUBLISHES_PORTS: a list of rule_text(), which the core sets */
     /* Where it is, and whether it can be had. */
     char *region;  /* in lower case; only a CLOUD_ONE_LISTING provider names it */
     int64_t stock; /* enum stock */
@@ -142,6 +143,8 @@ const char *side_kind_name(enum side_kind kind);
 
 #define RULE_FROM_CLUSTER "cluster"
 #define RULE_FROM_PROJECT "project"
+#define RULE_FROM_ANYWHERE "0.0.0.0/0"
+#define RULE_FROM_LOOPBACK "127.0.0.0/8"
 
 struct rule {
     char protocol[16]; /* tcp, udp, all, or what a hand-made rule has */

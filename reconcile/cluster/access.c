@@ -90,6 +90,7 @@ void node_login(struct node *node, struct node_login *login)
     struct fleet *fleet = node->cluster->fleet;
     struct provider *provider = node->place->provider;
     const char *user = cluster_settings(node->cluster)->ssh->user;
+    bool private = cluster_settings(node->cluster)->ssh->address == ADDRESS_PRIVATE;
 
     *login = (struct node_login){ .agent.directory = node->access.directory };
     if (!login->agent.directory) {
@@ -110,7 +111,8 @@ void node_login(struct node *node, struct node_login *login)
     login->ssh = (struct ssh_target){
         .alias = login->alias,
         .host = node_host(node),
-        .port = node->access.port,
+        .port =
+            private && node->access.private_port ? node->access.private_port : node->access.port,
         .user = user ? user : node->access.user,
         .key_file = node_key_file(node),
     };

@@ -16,14 +16,14 @@ static void check_feature(struct spec *spec, const struct provider *provider, co
 {
     if (used && !(provider->ops->features & feature))
         spec_problem(spec, object, key, "provider %s does not support `%s`%s", provider->name, key,
-                     feature == CLOUD_HAS_FIREWALL ? ": it has no firewall for gpuprov to set"
-                                                   : "");
+                     feature & CLOUD_HAS_FIREWALL ? ": it has no firewall for gpuprov to set" : "");
 }
 
 static void check_features(struct spec *spec, const struct provider *provider,
                            const struct cluster_spec *cluster, const struct candidate *c)
 {
     const struct ssh_spec *ssh = cluster->ssh;
+    const unsigned ports = CLOUD_HAS_FIREWALL | CLOUD_PUBLISHES_PORTS;
     const struct {
         const void *object;
         const char *key;
@@ -44,8 +44,8 @@ static void check_features(struct spec *spec, const struct provider *provider,
         { cluster, "disk", cluster->disk, CLOUD_HAS_DISKS },
         { cluster, "labels", cluster->labels, CLOUD_HAS_LABELS },
         { cluster, "user_data", cluster->user_data, CLOUD_HAS_USER_DATA },
-        { cluster, "ports", array_length(cluster->ports), CLOUD_HAS_FIREWALL },
-        { ssh, "from", spec_given(ssh, "from"), CLOUD_HAS_FIREWALL },
+        { cluster, "ports", array_length(cluster->ports), ports },
+        { ssh, "from", spec_given(ssh, "from"), ports },
         { ssh, "address", ssh->address != ADDRESS_PUBLIC, CLOUD_HAS_PRIVATE_NETWORK },
         { ssh, "user", ssh->user, CLOUD_HAS_SSH },
         { ssh, "key_file", ssh->key_file, CLOUD_HAS_SSH },

@@ -57,7 +57,7 @@ static const char *node_ailment(struct plan *plan, struct node *node,
     const struct error *err = node->probe ? future_error(node->probe) : NULL;
     /* One whose offer named its GPUs was checked against that, and is replaced if the spec moves.
      */
-    g_autofree char *fault = node->facts && !node->offer.gpu_count ? node_gpu_fault(node) : NULL;
+    g_autofree char *fault = node->facts && !node_promised_gpus(node) ? node_gpu_fault(node) : NULL;
     bool contacted = node->cluster->want->wait_for == WAIT_FOR_HEALTHY;
 
     if (node->cluster->want->state == CLUSTER_STOPPED) {

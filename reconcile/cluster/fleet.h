@@ -382,6 +382,8 @@ void node_move(struct node *node, enum node_state state);
 json_object *node_facts(const struct node *node);
 /* How the GPUs in a node's facts fall short of the spec, or NULL. The caller frees it. */
 char *node_gpu_fault(const struct node *node);
+/* How many GPUs its provider vouches for. */
+int64_t node_promised_gpus(const struct node *node);
 
 /* upkeep.c */
 
@@ -401,6 +403,8 @@ struct task tag_task(struct node *node);
 struct task firewall_task(struct node *node);
 /* What that firewall should let in, sorted. The caller unrefs it. */
 GPtrArray *firewall_rules(const struct node *node);
+/* What the spec makes its offer.published, which the caller puts. NULL with other providers. */
+json_object *node_published_ports(const struct node *node);
 /* Adds the node unless the array has a neighbour of it, and says whether it did. */
 bool neighbourhoods_add(GPtrArray *nodes, struct node *node);
 /* The provider's prepare, for the node's offer. */

@@ -131,6 +131,7 @@ static void launch_begin_attempt(struct launch *launch, const struct choice *cho
             node->replaces = g_strdup(old->record.key);
         }
         members_copy(offer_members, &node->offer, choice->offer);
+        node->offer.published = node_published_ports(node);
         node->choice = g_strdup(label);
         node->key_file = g_strdup(cluster->want->ssh->key_file);
 

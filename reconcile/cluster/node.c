@@ -238,6 +238,11 @@ json_object *node_facts(const struct node *node)
     return node->facts ? json_parse(node->facts, -1, &(struct error){ 0 }) : NULL;
 }
 
+int64_t node_promised_gpus(const struct node *node)
+{
+    return node_provider_has(node, CLOUD_GPUS_UNTOLD) ? 0 : node->offer.gpu_count;
+}
+
 char *node_gpu_fault(const struct node *node)
 {
     g_autoptr(json_object) facts = node_facts(node);
@@ -246,12 +251,13 @@ char *node_gpu_fault(const struct node *node)
     int64_t count = (int64_t)json_length(gpus);
     const json_object *first = count ? json_object_array_get_idx(gpus, 0) : NULL;
     const char *name = json_get_string(first, "name"), *cause = json_get_string(facts, "gpu_error");
+    int64_t promised = node_promised_gpus(node);
     g_autofree char *wanted = NULL;
 
-    if (!candidate || !array_length(candidate->gpus) || (count && count == node->offer.gpu_count))
+    if (!candidate || !array_length(candidate->gpus) || (count && count == promised))
         return NULL;
     EACH(const struct gpu_request, request, candidate->gpus)
-        if (name && !node->offer.gpu_count &&
+        if (name && !promised &&
             gpu_request_accepts(request, name, json_get_int(first, "memory_mib"), count))
             return NULL;
     wanted = gpu_requests_text(candidate->gpus);

@@ -84,13 +84,20 @@ char *disk_text(int64_t bytes)
     return g_strdup_printf("%" G_GINT64_FORMAT "GB", (bytes + GIB(1) - 1) / GIB(1));
 }
 
-static bool fits_volumes(json_object *changes, json_object *has, json_object *wants)
+static bool fits_json(json_object *changes, const char *field, json_object *has, json_object *wants)
 {
     if (!wants || json_object_equal(has, wants))
         return true;
     if (changes)
-        change_add(changes, "volumes", json_object_get(has), json_object_get(wants));
+        change_add(changes, field, json_object_get(has), json_object_get(wants));
     return false;
+}
+
+static bool fits_ports(json_object *changes, const struct node *node)
+{
+    g_autoptr(json_object) wants = node_published_ports(node);
+
+    return fits_json(changes, "ports", node->offer.published, wants);
 }
 
 static bool fits_candidate(const struct node *node, const struct candidate *c, json_object *changes)
@@ -111,7 +118,9 @@ static bool fits_candidate(const struct node *node, const struct candidate *c, j
     fits &= fits_name(changes, "instance_type", offer->instance_type, c->instance_type);
     /* Of an adopted node, only what the vendor lists is known. */
     fits &= (!node->choice && !offer->image) || fits_name(changes, "image", offer->image, c->image);
-    fits &= (!node->choice && !offer->volumes) || fits_volumes(changes, offer->volumes, c->volumes);
+    fits &= (!node->choice && !offer->volumes) ||
+            fits_json(changes, "volumes", offer->volumes, c->volumes);
+    fits &= fits_ports(changes, node);
     fits &= fits_name(changes, "spot", offer->spot ? "true" : "false",
                       c->spot == SPOT_AUTO     ? NULL
                       : c->spot == SPOT_ALWAYS ? "true"

@@ -291,6 +291,32 @@ GPtrArray *firewall_rules(const struct node *node)
     return sorted;
 }
 
+static void published_add(json_object *published, const struct port_spec *port)
+{
+    bool open = port->from &&
+                g_ptr_array_find_with_equal_func(port->from, RULE_FROM_ANYWHERE, g_str_equal, NULL);
+    g_autofree char *rule = rule_text(port->udp ? "udp" : "tcp", (int)port->first, (int)port->last,
+                                      open ? RULE_FROM_ANYWHERE : RULE_FROM_LOOPBACK);
+
+    json_object_array_add(published, json_object_new_string(rule));
+}
+
+/* The default of `ssh.from` is meant for a cloud, and would open the user's own machine. */
+json_object *node_published_ports(const struct node *node)
+{
+    const struct cluster_spec *want = node->cluster->want;
+    GPtrArray *from = spec_given(want->ssh, "from") ? want->ssh->from : NULL;
+    json_object *published;
+
+    if (!node_provider_has(node, CLOUD_PUBLISHES_PORTS))
+        return NULL;
+    published = json_object_new_array();
+    published_add(published, &(struct port_spec){ SSH_PORT, SSH_PORT, .from = from });
+    EACH(const struct port_spec, port, want->ports)
+        published_add(published, port);
+    return published;
+}
+
 static void sides_add_ours(GPtrArray *sides, const struct place *place, const char *cluster)
 {
     EACH(struct side, side, group_get(place->sides_by_cluster, cluster))

@@ -42,6 +42,7 @@ class Suite(CloudTest):
     errors = []  # a reply to a create, and the kind of error that it is
     offers = []  # fields of a cluster, and for each offer that it gets in order, some of that offer
     instance = {}  # some of what a listing says of a running node of `cluster`
+    leak_warning = "may still bill"
 
     def __init_subclass__(cls):
         for name, test in vars(Suite).items():
@@ -162,7 +163,7 @@ class Suite(CloudTest):
     def test_a_failed_teardown_is_cleaned_by_the_next_run(self):
         self.apply()
         self.disturb("delete", lambda proceed: self.stub.broken(), times=1000)
-        self.assertIn("may still bill", self.user.run("destroy", "--yes", status=2).stderr)
+        self.assertIn(self.leak_warning, self.user.run("destroy", "--yes", status=2).stderr)
         self.assertEqual([node["state"] for node in self.user.nodes().values()], ["leaked"])
         self.stub.intercept = None
         self.destroy()

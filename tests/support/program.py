@@ -42,7 +42,7 @@ class User:
         self.env = {
             "PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8", "G_SLICE": "always-malloc",
             "HOME": str(self.directory), "GPUPROV_HOME": str(self.state),
-            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_EC2_METADATA_DISABLED": "true", "DOCKER_HOST": f"unix://{self.directory}/no-engine",
         }
 
     def close(self):

@@ -294,7 +294,9 @@ static void transfer_set_request(struct transfer *transfer, const struct http_re
     }
     if (request->aws_sigv4)
         curl_easy_setopt(easy, CURLOPT_AWS_SIGV4, request->aws_sigv4);
-    if (request->direct)
+    if (request->socket)
+        curl_easy_setopt(easy, CURLOPT_UNIX_SOCKET_PATH, request->socket);
+    if (request->direct || request->socket)
         curl_easy_setopt(easy, CURLOPT_PROXY, "");
 }
 

@@ -19,7 +19,8 @@ struct http_request {
     const char *aws_sigv4;      /* as libcurl's option takes it; signs with user and password */
     const char *user;
     const char *password;
-    bool direct; /* passes by any proxy */
+    const char *socket; /* a Unix socket to connect to, in place of the URL's host */
+    bool direct;        /* passes by any proxy */
     int64_t timeout_ms;
 };
 

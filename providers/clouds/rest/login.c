@@ -32,6 +32,8 @@ void rest_session_free(void *pointer)
 
     g_free(session->token);
     g_free(session->header);
+    g_free(session->url);
+    g_free(session->socket);
     g_free(session->account);
     g_free(session->credential);
     json_object_put(session->facts);

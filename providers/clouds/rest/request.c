@@ -54,7 +54,8 @@ static void url_add_value(GString *url, const struct cloud_call *call, const cha
 
 static char *url_build(const struct cloud_call *call, const struct rest_request *request)
 {
-    const char *endpoint = call->provider->spec->endpoint;
+    const char *found = rest_session(call)->url;
+    const char *endpoint = found ? found : call->provider->spec->endpoint;
     const char *usual = endpoint ? endpoint : rest_api(call)->url;
     GString *url = g_string_new(request->base ? request->base : usual);
     g_auto(GStrv) pieces = g_strsplit_set(request->path ? request->path : "", "{}", -1);
@@ -105,7 +106,7 @@ static struct future *sending_send(struct cloud_call *call, void *arg, const cha
         g_string_append_c(url, '=');
         g_string_append_uri_escaped(url, page ? page : first, NULL, false);
     }
-    if (!request->anonymous)
+    if (!request->anonymous && session->token)
         *next++ = key;
     if (!request->anonymous && session->header)
         *next++ = session->header;
@@ -115,7 +116,9 @@ static struct future *sending_send(struct cloud_call *call, void *arg, const cha
     return world->ops->http(world, &(struct http_request){ .method = request->method,
                                                            .url = url->str,
                                                            .headers = headers,
-                                                           .body = sending->body });
+                                                           .body = sending->body,
+                                                           .socket = session->socket,
+                                                           .timeout_ms = request->timeout_ms });
 }
 
 /* A vendor may quote the request, key and all. */
@@ -267,7 +270,9 @@ static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, st
         *err = *reply->failure;
         return !request->recover || request->recover(call, request->arg, err);
     }
-    value = reply_parse(request, reply->http->body);
+    value = request->raw && reply->http->status / 100 == 2
+                ? json_object_new_string(reply->http->body->str)
+                : reply_parse(request, reply->http->body);
     if (!reply_check(call, request, reply->http->status, value, err))
         return false;
     if (request->check && value && !request->check(call, value, request->arg, err))

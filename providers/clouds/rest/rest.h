@@ -85,6 +85,7 @@ struct rest_request {
     const struct rest_paging *paging;
     const char *needs; /* a value that the reply must hold; `read` gets it */
     bool bare;         /* the reply may be one word that is not JSON, which is read as a string */
+    bool raw;          /* a 2xx reply is read as one string, whatever it holds */
     bool (*pending)(json_object *reply); /* while it is true, the request is sent again */
     rest_reader check; /* gets each whole reply or page first, and may refuse it */
     rest_reader read;
@@ -93,6 +94,7 @@ struct rest_request {
     GDestroyNotify arg_free;
 
     const struct error_rule *errors; /* outrank the cloud's own */
+    int64_t timeout_ms;              /* for a reply that may take more than a minute */
     bool creates, lagging;           /* as in struct cloud_request */
     /* Kinds of failure that are no error; or, with `recover`, that it decides on. */
     unsigned tolerate;
@@ -127,6 +129,7 @@ struct rest_session {
     char *header;       /* optional: one more for each request */
     char *account;      /* if the vendor names it; or else */
     char *credential;   /* a digest of the lasting secret */
+    char *url, *socket; /* optional: where login found the API, as in struct http_request */
     json_object *facts; /* an object for the adapter's own use, for the length of the run */
 };
 
