@@ -7,12 +7,15 @@ PYTHON   ?= /usr/bin/python3
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
 TRANSFER_LIBRARIES := glib-2.0 json-c libssl libcrypto libibverbs
-AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_core libxxhash
-LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 expat
+AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_extra libevent_core libxxhash yaml-0.1 sqlite3 \
+                   libseccomp
+LIBRARIES := $(AGENT_LIBRARIES) libarchive libcurl libssh2 expat
 
 # Expanded when used, which is after the packages are there.
 INCLUDES = -I. -D_GNU_SOURCE $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES)))
 LDLIBS   = $(shell pkg-config --libs $(LIBRARIES)) -lm
+# Of all that libarchive can use, the agent needs only these two compressors.
+AGENT_LDLIBS = -larchive -lzstd -lz $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wvla \
             -Wundef -Wwrite-strings -Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
 ALL_CFLAGS := -std=c11 $(WARNINGS) -pthread -fPIC -fno-semantic-interposition \
@@ -65,7 +68,7 @@ STATIC += $(RDMA_STATIC_PROVIDERS:%=-Wl,-u,verbs_provider_%) \
 # sanitizers' runtimes cannot be linked that way.
 $(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent) $(BUILD)/libcore.a
 	@echo "  LD  $@"
-	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(AGENT_LDLIBS)
 
 library: $(BUILD)/libgpuprov-transfer.so $(BUILD)/gpuprov-transfer.pc
 
@@ -102,7 +105,7 @@ $(RDMA_DRIVER) $(RDMA_DRIVER)_static: private LDFLAGS += \
 
 $(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/libcore.a
 	@mkdir -p $(@D)
-	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(AGENT_LDLIBS)
 
 $(BUILD)/examples/pipe: examples/transfer/pipe.c | library
 	@mkdir -p $(@D)

@@ -1,0 +1,105 @@
+#include "reconcile/sandbox/call.h"
+
+static const struct {
+    const char *name;
+    enum error_kind kind;
+} statuses[] = {
+    [STATUS_OK] = { "OK", ERR_NONE },
+    [STATUS_INVALID_ARGUMENT] = { "INVALID_ARGUMENT", ERR_INVALID },
+    [STATUS_DEADLINE_EXCEEDED] = { "DEADLINE_EXCEEDED", ERR_FAILED },
+    [STATUS_NOT_FOUND] = { "NOT_FOUND", ERR_GONE },
+    [STATUS_ALREADY_EXISTS] = { "ALREADY_EXISTS", ERR_EXISTS },
+    [STATUS_PERMISSION_DENIED] = { "PERMISSION_DENIED", ERR_CREDENTIALS },
+    [STATUS_RESOURCE_EXHAUSTED] = { "RESOURCE_EXHAUSTED", ERR_CAPACITY },
+    [STATUS_FAILED_PRECONDITION] = { "FAILED_PRECONDITION", ERR_UNAVAILABLE },
+    [STATUS_ABORTED] = { "ABORTED", ERR_BUSY },
+    [STATUS_UNIMPLEMENTED] = { "UNIMPLEMENTED", ERR_INVALID },
+    [STATUS_INTERNAL] = { "INTERNAL", ERR_FAILED },
+    [STATUS_UNAVAILABLE] = { "UNAVAILABLE", ERR_TRANSIENT },
+    [STATUS_UNAUTHENTICATED] = { "UNAUTHENTICATED", ERR_CREDENTIALS },
+};
+
+static const enum status kind_statuses[ERR_KIND_COUNT] = {
+    [ERR_INVALID] = STATUS_INVALID_ARGUMENT,
+    [ERR_CREDENTIALS] = STATUS_PERMISSION_DENIED,
+    [ERR_UNREACHABLE] = STATUS_UNAVAILABLE,
+    [ERR_TRANSIENT] = STATUS_UNAVAILABLE,
+    [ERR_CAPACITY] = STATUS_RESOURCE_EXHAUSTED,
+    [ERR_UNAVAILABLE] = STATUS_FAILED_PRECONDITION,
+    [ERR_GONE] = STATUS_NOT_FOUND,
+    [ERR_EXISTS] = STATUS_ALREADY_EXISTS,
+    [ERR_BUSY] = STATUS_UNAVAILABLE,
+    [ERR_CANCELLED] = STATUS_UNAVAILABLE,
+};
+
+static const char *const role_names[] = {
+    [ROLE_NONE] = "none",
+    [ROLE_STRANGER] = "stranger",
+    [ROLE_OBSERVER] = "observer",
+    [ROLE_TEMPLATE_MANAGER] = "template_manager",
+    [ROLE_CONTROLLER] = "controller",
+    [ROLE_OPERATOR] = "operator",
+    [ROLE_LIFECYCLE] = "lifecycle",
+};
+
+void call_reply(struct call *call, json_object *result)
+{
+    call->ops->answer(call, STATUS_OK, result ? result : json_object_new_object());
+}
+
+void call_refuse(struct call *call, enum status status, json_object *metadata, const char *format,
+                 ...)
+{
+    json_object *body = json_object_new_object(), *error = json_object_new_object();
+    g_autofree char *message = NULL;
+    va_list arguments;
+
+    va_start(arguments, format);
+    message = g_strdup_vprintf(format, arguments);
+    va_end(arguments);
+    json_set_string(error, "status", status_name(status));
+    json_set_string(error, "message", message);
+    json_set(error, "metadata", metadata ? metadata : json_object_new_object());
+    json_set(body, "error", error);
+    call->ops->answer(call, status, body);
+}
+
+void call_fail(struct call *call, const struct error *err)
+{
+    enum status status = kind_statuses[err->kind];
+
+    call_refuse(call, status ? status : STATUS_INTERNAL, NULL, "%s", err->text);
+}
+
+bool answer_check(const json_object *body, struct error *err)
+{
+    const json_object *error = json_get(body, "error");
+    const char *name = json_get_string(error, "status");
+    const char *message = json_get_string(error, "message");
+    enum error_kind kind = ERR_FAILED;
+
+    if (!name)
+        return true;
+    for (size_t status = STATUS_OK + 1; status < G_N_ELEMENTS(statuses); status++)
+        if (str_equal(statuses[status].name, name))
+            kind = statuses[status].kind;
+    return error_set(err, kind, "%s", message ? message : name);
+}
+
+const char *status_name(enum status status)
+{
+    return statuses[status].name;
+}
+
+const char *role_name(enum role role)
+{
+    return role_names[role];
+}
+
+enum role role_from_name(const char *name)
+{
+    for (enum role role = ROLE_OBSERVER; role <= ROLE_OPERATOR; role++)
+        if (str_equal(role_names[role], name))
+            return role;
+    return ROLE_NONE;
+}
