@@ -3,6 +3,8 @@
  *
  * A box's cgroups are named by its uid, below a place that is recorded in the site's directory
  * before it is made, so a later agent finds them wherever it runs itself. Swap counts as memory.
+ * Under systemd a box gets a cgroup even with no limit, where that can take it out of the agent's
+ * unit. After a failure a door is closed already.
  */
 #pragma once
 
@@ -18,6 +20,8 @@ struct cgroup_door {
 };
 
 void cgroup_door_close(struct cgroup_door *door);
+/* For a child that was forked outside. It only makes system calls, and sets errno. */
+bool cgroup_door_enter(const struct cgroup_door *door);
 
 /* Looks at nothing until a limit is asked for. */
 struct cgroups *cgroups_new(const struct site *site);
@@ -28,6 +32,9 @@ bool cgroups_check(struct cgroups *cgroups, const struct box_config *config, str
 /* Makes the cgroups that the limits need, which may be none, and sets them. Can be repeated. */
 bool cgroup_make(struct cgroups *cgroups, const char *uid, const struct box_config *config,
                  struct cgroup_door *door, struct error *err);
+/* The door of what cgroup_make() made, here or in an earlier agent. */
+bool cgroup_open(struct cgroups *cgroups, const char *uid, struct cgroup_door *door,
+                 struct error *err);
 /* None is success. ERR_BUSY while a process is still leaving. */
 bool cgroup_remove(struct cgroups *cgroups, const char *uid, struct error *err);
 /* Once no box is left: removes what they shared. */
