@@ -1,0 +1,115 @@
+#include "providers/runtimes/confine.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/personality.h>
+#include <sys/socket.h>
+
+#define NAMESPACES                                                                                 \
+    (CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS |     \
+     CLONE_NEWCGROUP)
+/* The kernel reads no more of an int, whatever the rest of its register holds. */
+#define INT_BITS 0xffffffff
+
+const char *const confine_masked_paths[] = {
+    "/proc/acpi",
+    "/proc/asound",
+    "/proc/interrupts",
+    "/proc/kcore",
+    "/proc/key-users",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/sys/devices/virtual/powercap",
+    "/sys/firmware",
+    NULL,
+};
+
+const char *const confine_readonly_paths[] = {
+    "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger", NULL,
+};
+
+/* Not clone3, whose flags a filter cannot read, nor io_uring, whose work it does not see. */
+static const char allowed[] =
+    "accept accept4 access alarm arch_prctl bind brk cachestat capget capset chdir chmod chown "
+    "clock_getres clock_gettime clock_nanosleep close close_range connect copy_file_range creat "
+    "dup dup2 dup3 epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait "
+    "eventfd eventfd2 execve execveat exit exit_group faccessat faccessat2 fadvise64 fallocate "
+    "fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fdatasync fgetxattr flistxattr flock "
+    "fork fremovexattr fsetxattr fstat fstatfs fsync ftruncate futex futex_requeue futex_wait "
+    "futex_waitv futex_wake futimesat get_mempolicy get_robust_list getcpu getcwd getdents "
+    "getdents64 getegid geteuid getgid getgroups getitimer getpeername getpgid getpgrp getpid "
+    "getppid getpriority getrandom getresgid getresuid getrlimit getrusage getsid getsockname "
+    "getsockopt gettid gettimeofday getuid getxattr inotify_add_watch inotify_init inotify_init1 "
+    "inotify_rm_watch io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit "
+    "ioprio_get ioprio_set kill landlock_add_rule landlock_create_ruleset landlock_restrict_self "
+    "lchown lgetxattr link linkat listen listxattr llistxattr lremovexattr lseek lsetxattr lstat "
+    "madvise map_shadow_stack mbind membarrier memfd_create mincore mkdir mkdirat mknod mknodat "
+    "mlock mlock2 mlockall mmap mprotect mq_getsetattr mq_notify mq_open mq_timedreceive "
+    "mq_timedsend mq_unlink mremap mseal msgctl msgget msgrcv msgsnd msync munlock munlockall "
+    "munmap nanosleep newfstatat open openat openat2 pause pidfd_getfd pidfd_open "
+    "pidfd_send_signal pipe pipe2 pkey_alloc pkey_free pkey_mprotect poll ppoll prctl pread64 "
+    "preadv preadv2 prlimit64 process_vm_readv process_vm_writev pselect6 ptrace pwrite64 pwritev "
+    "pwritev2 read readahead readlink readlinkat readv recvfrom recvmmsg recvmsg removexattr "
+    "rename renameat renameat2 restart_syscall rmdir rseq rt_sigaction rt_sigpending "
+    "rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo "
+    "sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr sched_getparam "
+    "sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setattr sched_setparam "
+    "sched_setscheduler sched_yield seccomp select semctl semget semop semtimedop sendfile "
+    "sendmmsg sendmsg sendto set_mempolicy set_robust_list set_tid_address setfsgid setfsuid "
+    "setgid setgroups setitimer setpgid setpriority setregid setresgid setresuid setreuid "
+    "setrlimit setsid setsockopt setuid setxattr shmat shmctl shmdt shmget shutdown sigaltstack "
+    "signalfd signalfd4 splice stat statfs statx symlink symlinkat sync sync_file_range syncfs "
+    "sysinfo tee tgkill time timer_create timer_delete timer_getoverrun timer_gettime "
+    "timer_settime timerfd_create timerfd_gettime timerfd_settime times tkill truncate umask "
+    "uname unlink unlinkat utime utimensat utimes vfork wait4 waitid write writev";
+
+/* Programs expect these to exist, and explain EPERM better. */
+static const char forbidden[] =
+    "add_key bpf chroot clock_settime keyctl mount perf_event_open pivot_root reboot request_key "
+    "setdomainname sethostname setns settimeofday syslog umount2 userfaultfd";
+
+static const struct syscall_rule conditional[] = {
+    { "clone", .mask = NAMESPACES },
+    { "clone", EPERM, .mask = CLONE_NEWUSER, .value = CLONE_NEWUSER },
+    { "unshare", .mask = INT_BITS & ~(CLONE_FILES | CLONE_FS | CLONE_SYSVSEM) },
+    { "unshare", EPERM, .mask = CLONE_NEWUSER, .value = CLONE_NEWUSER },
+    { "personality", .mask = INT_BITS & ~(ADDR_NO_RANDOMIZE | UNAME26 | PER_LINUX32) },
+    { "personality", .mask = INT_BITS, .value = INT_BITS },
+    /* Other families are not all held by a network namespace: vsock reaches the hypervisor. */
+    { "socket", .mask = INT_BITS, .value = AF_UNIX },
+    { "socket", .mask = INT_BITS, .value = AF_INET },
+    { "socket", .mask = INT_BITS, .value = AF_INET6 },
+    { "socket", .mask = INT_BITS, .value = AF_NETLINK },
+    { "socketpair", .mask = INT_BITS, .value = AF_UNIX },
+};
+
+static void rules_add(GArray *rules, const char *names, int refusal)
+{
+    g_auto(GStrv) words = g_strsplit(names, " ", -1);
+
+    for (char **word = words; *word; word++) {
+        struct syscall_rule rule = { g_intern_string(*word), refusal };
+
+        g_array_append_val(rules, rule);
+    }
+}
+
+GArray *confine_rules(void)
+{
+    GArray *rules = g_array_new(false, false, sizeof(struct syscall_rule));
+
+    rules_add(rules, allowed, 0);
+    rules_add(rules, forbidden, EPERM);
+    g_array_append_vals(rules, conditional, G_N_ELEMENTS(conditional));
+    /* No rule can say "not TIOCSTI" of 32 bits alone, so one for each says "differs here". */
+    for (uint64_t bit = 1; bit <= INT_BITS; bit <<= 1) {
+        struct syscall_rule rule = { "ioctl", .argument = 1, .mask = bit, .value = ~TIOCSTI & bit };
+
+        g_array_append_val(rules, rule);
+    }
+    return rules;
+}
