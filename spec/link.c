@@ -145,22 +145,6 @@ bool path_within(const char *path, const char *outer)
     return g_str_has_prefix(path, outer) && strchr("/", path[strlen(outer)]) != NULL;
 }
 
-/* NULL for a path that climbs, which would leave the work directory for the agent's own. */
-static char *node_path_settle(const char *text)
-{
-    g_auto(GStrv) parts = g_strsplit(text, "/", -1);
-    g_autoptr(GString) path = g_string_new(*text == '/' ? "/" : "");
-
-    for (char **part = parts; *part; part++) {
-        if (str_equal(*part, "..") || (!path->len && **part == '~' && part != parts))
-            return NULL;
-        if (**part && !str_equal(*part, "."))
-            g_string_append_printf(path, "%s%s", path->len && !str_equal(path->str, "/") ? "/" : "",
-                                   *part);
-    }
-    return g_strdup(path->len ? path->str : ".");
-}
-
 static bool sync_settle_path(struct spec *spec, struct sync_spec *sync, const char *key,
                              char **path, const struct link_end *end)
 {

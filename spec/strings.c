@@ -132,6 +132,21 @@ char *path_resolve(const char *text, const struct place *place)
                                    home && g_path_is_absolute(home) ? home : g_get_home_dir());
 }
 
+char *node_path_settle(const char *text)
+{
+    g_auto(GStrv) parts = g_strsplit(text, "/", -1);
+    g_autoptr(GString) path = g_string_new(*text == '/' ? "/" : "");
+
+    for (char **part = parts; *part; part++) {
+        if (str_equal(*part, "..") || (!path->len && **part == '~' && part != parts))
+            return NULL;
+        if (**part && !str_equal(*part, "."))
+            g_string_append_printf(path, "%s%s", path->len && !str_equal(path->str, "/") ? "/" : "",
+                                   *part);
+    }
+    return g_strdup(path->len ? path->str : ".");
+}
+
 static void path_read(struct reader *reader, const struct field *field, struct value *value,
                       void *member)
 {

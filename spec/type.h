@@ -109,6 +109,8 @@ bool text_consists_of(const char *text, const char *characters);
 bool text_is_name(const char *text);
 /* Absolute, from ~ or from the folder of the file that has the place. The caller frees it. */
 char *path_resolve(const char *text, const struct place *place);
+/* Without empty parts or `.`; the caller frees it. NULL if it climbs, out of a work directory. */
+char *node_path_settle(const char *text);
 json_object *string_write(const struct field *field, const void *member);
 /* A JSON string of text that is freed. */
 json_object *string_take(char *text);
