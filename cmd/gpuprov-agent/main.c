@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "providers/runtimes/inside/inside.h"
 #include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/worker/process.h"
 
@@ -65,6 +66,8 @@ int main(int argc, char **argv)
     struct error err = { 0 };
 
     inheritance_mend();
+    if (argc > 1 && str_equal(argv[1], "inside"))
+        return inside_main(argv + 2);
     if (argc == 2 && str_equal(argv[1], "--version"))
         return puts("gpuprov-agent " GPUPROV_VERSION) < 0;
     if (argc > 1 && (str_equal(argv[argc - 1], "--help") || str_equal(argv[argc - 1], "-h")))
