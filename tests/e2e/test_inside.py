@@ -149,7 +149,7 @@ class Processes(Scratch):
     def keep(self, restart, *words):
         """Starts `keep` beside `pause`, which is process 1 of a namespace."""
         script = (f'setpriv --no-new-privs "$0" inside keep {restart} "$@" 1<>log 2<>status & '
-                  'exec "$0" inside pause')
+                  'exec "$0" inside pause >/dev/null')
         box = subprocess.Popen([*NAMESPACES, "env", "--block-signal=TERM", "bash", "-c", script, INSIDE[0],
                                 *words], cwd=self.here, stdin=subprocess.DEVNULL)
         self.addCleanup(box.wait)

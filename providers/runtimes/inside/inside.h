@@ -13,7 +13,8 @@
  *   write PATH [MODE]      Standard input, whole or not at all; parents are made.
  *   processes              [{"pid", "parent", "command"}] of every other process.
  *   pause                  Process 1 for a runtime that has none: reaps, and ends on SIGTERM. If
- *                          that came from outside, it is passed on and the others are awaited.
+ *                          that came from outside, it is passed on and the others are awaited. It
+ *                          prints an empty line once it is ready.
  *
  * A failure is one line on standard error, and a status below.
  */

@@ -35,7 +35,7 @@ struct keeper {
     bool told_to_end;
 };
 
-void command_become(char *const *words)
+G_GNUC_NORETURN static void words_become(char *const *words)
 {
     sigset_t none;
     int cause;
@@ -48,7 +48,7 @@ void command_become(char *const *words)
     _exit(cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_START);
 }
 
-int command_status(int wait_status)
+static int command_status(int wait_status)
 {
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
 }
@@ -144,7 +144,7 @@ static void run_once(struct keeper *keeper, char *const *words)
         setpgid(0, 0);
         dup2(keeper->output[1], STDOUT_FILENO);
         dup2(keeper->output[1], STDERR_FILENO);
-        command_become(words);
+        words_become(words);
     }
     if (child < 0) {
         g_autofree char *line = g_strdup_printf("%s: %s\n", words[0], strerror(errno));
@@ -235,6 +235,8 @@ int pause_run(void)
         return INSIDE_FAILED;
     }
     prctl(PR_SET_DUMPABLE, 0);
+    if (!io_write(STDOUT_FILENO, "\n", 1))
+        return INSIDE_FAILED;
     do
         orphans_reap();
     while (sigwaitinfo(&set, &info) != SIGTERM);

@@ -7,8 +7,3 @@
 
 int keep_run(enum restart restart, char *const *words);
 int pause_run(void);
-
-/* In a child: clears its signals and runs the words, or says why not and ends with 126 or 127. */
-G_GNUC_NORETURN void command_become(char *const *words);
-/* From waitpid()'s status to a shell's. */
-int command_status(int wait_status);
