@@ -111,7 +111,7 @@ class Files(Scratch):
     def test_a_cut_archive_leaves_the_old_file(self):
         self.inside("write", "f", input=b"old")
         for cut in 0, 100, 2000:
-            self.assertIn("bad archive", self.inside(
+            self.assertIn("not a whole tar", self.inside(
                 "unpack", ".", input=archive(("f", bytes(5000)))[:cut], status=FAILED))
         self.assertEqual((self.names(), self.inside("read", "f")), (["f"], b"old"))
 

@@ -22,7 +22,7 @@ static bool pack_main(char *const *words, struct error *err)
 
 static bool unpack_main(char *const *words, struct error *err)
 {
-    return tar_unpack(STDIN_FILENO, words[0], NULL, err);
+    return tar_unpack_at(STDIN_FILENO, words[0], NULL, err);
 }
 
 /* A device or a pipe might never end. */

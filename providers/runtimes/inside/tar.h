@@ -20,4 +20,4 @@ bool tar_pack(const char *path, int output, struct error *err);
  * Under the path if that is a directory, and otherwise as the path. It reads the input to its end.
  * With a name, from tar_name(), an archive that holds anything else at its top is refused.
  */
-bool tar_unpack(int input, const char *path, const char *name, struct error *err);
+bool tar_unpack_at(int input, const char *path, const char *name, struct error *err);

@@ -1,17 +1,19 @@
+/*
+ * tar_unpack.c - places entries among a user's own files. Unlike an image's tree (image_tree.h), it
+ * follows no link at all, leaves directories that are there as they are, and loses no file.
+ */
 #include "providers/runtimes/inside/tar.h"
 
-#include <archive.h>
-#include <archive_entry.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "providers/runtimes/image_tar.h"
 #include "providers/runtimes/inside/io.h"
 
 struct unpacker {
-    struct archive *archive;
     int base;            /* the directory that entries go under */
     char *top;           /* the only name that the archive may have at its top, if there is one */
     char *new_top;       /* what that becomes, unless the destination is the base itself */
@@ -33,13 +35,6 @@ static void spot_done(struct spot *spot)
 
 #define AUTO_SPOT __attribute__((cleanup(spot_done))) struct spot
 
-static bool archive_failed(const struct unpacker *unpacker)
-{
-    const char *why = archive_error_string(unpacker->archive);
-
-    return error_set(unpacker->err, ERR_INVALID, "bad archive: %s", why ? why : "it is damaged");
-}
-
 static bool path_refuse(const struct unpacker *unpacker, const char *path, const char *why)
 {
     return error_set(unpacker->err, ERR_INVALID, "bad archive: %.200s %s", path, why);
@@ -51,7 +46,7 @@ static GPtrArray *path_parts(struct unpacker *unpacker, const char *path)
     g_autoptr(GPtrArray) parts = g_ptr_array_new_with_free_func(g_free);
     g_auto(GStrv) names = NULL;
 
-    if (!path || !*path || strlen(path) >= PATH_MAX) {
+    if (!*path || strlen(path) >= PATH_MAX) {
         path_refuse(unpacker, "an entry", "has no name, or too long a one");
         return NULL;
     }
@@ -109,52 +104,39 @@ static bool spot_find(struct unpacker *unpacker, const char *path, struct spot *
     return true;
 }
 
-static bool file_make(const struct unpacker *unpacker, struct archive_entry *entry, int parent,
+static bool file_make(const struct unpacker *unpacker, const struct tree_entry *entry, int parent,
                       const char *name)
 {
-    const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, { archive_entry_mtime(entry) } };
-    const char *path = archive_entry_pathname(entry);
-    AUTO_FD fd = openat(parent, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                        archive_entry_perm(entry) & ACCESSPERMS);
-    const void *data;
-    size_t length;
-    la_int64_t offset;
-    int result;
+    const struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, entry->mtime };
+    AUTO_FD fd =
+        openat(parent, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, entry->mode & ACCESSPERMS);
 
-    if (fd < 0)
-        return io_error(unpacker->err, path);
-    while ((result = archive_read_data_block(unpacker->archive, &data, &length, &offset)) ==
-           ARCHIVE_OK)
-        if (lseek(fd, offset, SEEK_SET) < 0 || !io_write(fd, data, length))
-            return io_error(unpacker->err, path);
-    if (result != ARCHIVE_EOF)
-        return archive_failed(unpacker);
-    return (ftruncate(fd, archive_entry_size(entry)) == 0 && futimens(fd, times) == 0) ||
-           io_error(unpacker->err, path);
+    if (fd >= 0 && entry->fill(entry->arg, fd, unpacker->err) && futimens(fd, times) == 0)
+        return true;
+    return unpacker->err->kind != ERR_INVALID && io_error(unpacker->err, entry->path);
 }
 
-static bool draft_make(struct unpacker *unpacker, struct archive_entry *entry, int parent,
+static bool draft_make(struct unpacker *unpacker, const struct tree_entry *entry, int parent,
                        const char *name)
 {
-    const char *path = archive_entry_pathname(entry);
+    const char *path = entry->path;
     AUTO_SPOT source = { .parent = -1 };
 
-    if (archive_entry_hardlink(entry))
-        return spot_find(unpacker, archive_entry_hardlink(entry), &source) &&
+    if (!entry->mode)
+        return spot_find(unpacker, entry->target, &source) &&
                (linkat(source.parent, source.name, parent, name, 0) == 0 ||
                 io_error(unpacker->err, path));
-    if (archive_entry_filetype(entry) == AE_IFLNK && archive_entry_symlink(entry))
-        return symlinkat(archive_entry_symlink(entry), parent, name) == 0 ||
-               io_error(unpacker->err, path);
-    if (archive_entry_filetype(entry) == AE_IFREG)
+    if (S_ISLNK(entry->mode))
+        return symlinkat(entry->target, parent, name) == 0 || io_error(unpacker->err, path);
+    if (S_ISREG(entry->mode))
         return file_make(unpacker, entry, parent, name);
     return path_refuse(unpacker, path, "is not a file, a directory or a link");
 }
 
-static bool spot_replace(struct unpacker *unpacker, struct archive_entry *entry,
+static bool spot_replace(struct unpacker *unpacker, const struct tree_entry *entry,
                          const struct spot *spot)
 {
-    const char *path = archive_entry_pathname(entry);
+    const char *path = entry->path;
     g_autofree char *draft = io_draft_name();
     struct stat old;
     bool ok;
@@ -170,43 +152,37 @@ static bool spot_replace(struct unpacker *unpacker, struct archive_entry *entry,
          (renameat(spot->parent, draft, spot->parent, spot->name) == 0 ||
           io_error(unpacker->err, path));
     /* A rename between two links to one file leaves both. */
-    if (!ok || archive_entry_hardlink(entry))
+    if (!ok || !entry->mode)
         unlinkat(spot->parent, draft, 0);
     return ok;
 }
 
-static bool entry_unpack(struct unpacker *unpacker, struct archive_entry *entry)
+static bool entry_unpack(void *arg, const struct tree_entry *entry, struct error *err)
 {
-    const char *path = archive_entry_pathname(entry);
+    struct unpacker *unpacker = arg;
+    const char *path = entry->path;
     AUTO_SPOT spot = { .parent = -1 };
     AUTO_FD directory = -1;
 
     if (!spot_find(unpacker, path, &spot))
         return false;
-    if (archive_entry_filetype(entry) != AE_IFDIR)
+    if (!S_ISDIR(entry->mode))
         return spot_replace(unpacker, entry, &spot);
     unpacker->only_directory = false;
-    directory = directory_enter(unpacker, spot.parent, spot.name,
-                                archive_entry_perm(entry) & ACCESSPERMS, path);
+    directory = directory_enter(unpacker, spot.parent, spot.name, entry->mode & ACCESSPERMS, path);
     return directory >= 0;
 }
 
-/* A warning is about a name's encoding, whose bytes are kept. */
 static bool entries_unpack(struct unpacker *unpacker, int input)
 {
-    struct archive_entry *entry;
+    g_autoptr(tar_reader) reader = archive_read_new();
     char rest[IO_BLOCK_BYTES];
-    int result;
 
-    archive_read_support_format_tar(unpacker->archive);
-    if (archive_read_open_fd(unpacker->archive, input, IO_BLOCK_BYTES) != ARCHIVE_OK)
-        return archive_failed(unpacker);
-    while ((result = archive_read_next_header(unpacker->archive, &entry)) == ARCHIVE_OK ||
-           result == ARCHIVE_WARN)
-        if (!entry_unpack(unpacker, entry))
-            return false;
-    if (result != ARCHIVE_EOF)
-        return archive_failed(unpacker);
+    archive_read_support_format_tar(reader);
+    if (archive_read_open_fd(reader, input, IO_BLOCK_BYTES) != ARCHIVE_OK)
+        return tar_error(reader, unpacker->err);
+    if (!tar_each(reader, entry_unpack, unpacker, unpacker->err))
+        return false;
     while (TEMP_FAILURE_RETRY(read(input, rest, sizeof rest)) > 0)
         continue;
     return true;
@@ -232,12 +208,11 @@ static bool base_open(struct unpacker *unpacker, const char *path)
     return unpacker->base >= 0 || io_error(unpacker->err, parent);
 }
 
-bool tar_unpack(int input, const char *path, const char *name, struct error *err)
+bool tar_unpack_at(int input, const char *path, const char *name, struct error *err)
 {
-    struct unpacker unpacker = { .archive = archive_read_new(), .top = g_strdup(name), .err = err };
+    struct unpacker unpacker = { .top = g_strdup(name), .err = err };
     bool ok = base_open(&unpacker, path) && entries_unpack(&unpacker, input);
 
-    archive_read_free(unpacker.archive);
     fd_close(&unpacker.base);
     g_free(unpacker.top);
     g_free(unpacker.new_top);
