@@ -71,6 +71,35 @@ void call_fail(struct call *call, const struct error *err)
     call_refuse(call, status ? status : STATUS_INTERNAL, NULL, "%s", err->text);
 }
 
+void call_write(struct call *call, int stream, const void *data, size_t length)
+{
+    if (call->ops->write)
+        call->ops->write(call, stream, data, length);
+}
+
+bool call_congested(const struct call *call)
+{
+    return call->ops->congested && call->ops->congested(call);
+}
+
+void call_gone(struct call *call)
+{
+    if (call->watcher && call->watcher->gone)
+        call->watcher->gone(call->watcher_arg);
+}
+
+void call_drained(struct call *call)
+{
+    if (call->watcher && call->watcher->drained)
+        call->watcher->drained(call->watcher_arg);
+}
+
+void call_input(struct call *call, const void *data, size_t length)
+{
+    if (call->watcher && call->watcher->input)
+        call->watcher->input(call->watcher_arg, data, length);
+}
+
 bool answer_check(const json_object *body, struct error *err)
 {
     const json_object *error = json_get(body, "error");

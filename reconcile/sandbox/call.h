@@ -9,6 +9,9 @@
 
 #include "base/json.h"
 
+/* On the agent's wire, this comes before a method's name. */
+#define SANDBOX_METHOD_PREFIX "sandbox_"
+
 /* From the least privileged. */
 enum role {
     ROLE_NONE,     /* no credentials */
@@ -73,6 +76,14 @@ void call_refuse(struct call *call, enum status status, json_object *metadata, c
                  ...) G_GNUC_PRINTF(4, 5);
 /* Refuses with the status that fits the error's kind. */
 void call_fail(struct call *call, const struct error *err);
+
+/* As in struct call_ops, for a front that may lack them. */
+void call_write(struct call *call, int stream, const void *data, size_t length);
+bool call_congested(const struct call *call);
+/* For fronts: these tell the method, if it listens. */
+void call_gone(struct call *call);
+void call_drained(struct call *call);
+void call_input(struct call *call, const void *data, size_t length);
 
 /* Whether a body is a result. If not, its message, with the kind that fits its status. */
 bool answer_check(const json_object *body, struct error *err);
