@@ -38,7 +38,7 @@ static void *input_copy(void *socket)
 /* Each direction has a thread, so that a slow reader at one end never stalls the other. */
 bool lifecycle_connect(const char *directory, struct error *err)
 {
-    int socket = rpc_connect(directory, err);
+    int socket = rpc_connect_forwarded(directory, err);
 
     if (socket < 0)
         return false;

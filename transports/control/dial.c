@@ -249,7 +249,7 @@ static void line_greet(struct line *line)
 
         line->bridge = ssh_stream(dialer->ssh, line->address.ssh, command, &fd);
     } else {
-        fd = rpc_connect(line->address.directory, &err);
+        fd = rpc_connect_forwarded(line->address.directory, &err);
     }
     if (fd >= 0)
         line->client = rpc_client_new(dialer->loop, fd);

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -226,7 +227,7 @@ struct future *rpc_client_call(struct rpc_client *client, const struct agent_cal
 
 int rpc_connect(const char *directory, struct error *err)
 {
-    int fd = wire_socket(directory, false);
+    int fd = wire_socket(directory, WIRE_SOCKET_NAME, false);
 
     if (fd >= 0)
         return fd;
@@ -237,4 +238,14 @@ int rpc_connect(const char *directory, struct error *err)
     else
         error_errno(err, "cannot reach the agent in %s", directory);
     return -1;
+}
+
+int rpc_connect_forwarded(const char *directory, struct error *err)
+{
+    int fd = rpc_connect(directory, err);
+
+    /* On a failure it takes no call either, and what the agent said is still there to read. */
+    if (fd >= 0 && !wire_declare_forwarded(fd))
+        shutdown(fd, SHUT_WR);
+    return fd;
 }

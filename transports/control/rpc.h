@@ -27,3 +27,5 @@ bool rpc_client_alive(const struct rpc_client *client);
 
 /* A non-blocking socket to the agent of a directory on this machine, or -1; ERR_GONE if none. */
 int rpc_connect(const char *directory, struct error *err);
+/* The same, for gpuprov: its sandbox calls are a controller's at most, for as long as it lasts. */
+int rpc_connect_forwarded(const char *directory, struct error *err);

@@ -4,7 +4,6 @@
 #include <event2/event.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "transports/control/rpc_splice.h"
@@ -28,6 +27,7 @@ struct connection {
     struct wire *wire;
     GHashTable *requests; /* by id */
     GList link;
+    bool forwarded;
 };
 
 struct rpc_request {
@@ -122,6 +122,11 @@ const void *rpc_request_caller(const struct rpc_request *request)
     return request->connection;
 }
 
+bool rpc_request_is_forwarded(const struct rpc_request *request)
+{
+    return request->connection->forwarded;
+}
+
 static void request_stream_ended(void *request)
 {
     rpc_request_reply(request, NULL);
@@ -171,6 +176,8 @@ static bool connection_frame(void *arg, const struct frame *frame, struct error 
 
     if (frame->type == FRAME_CALL && frame->id && !request) {
         connection_call(connection, frame);
+    } else if (frame->type == FRAME_CANCEL && !frame->id) {
+        connection->forwarded = true;
     } else if (request && request->stream &&
                (frame->type == FRAME_INPUT || frame->type == FRAME_CREDIT)) {
         return splice_take(request->stream, frame, err);
@@ -266,18 +273,11 @@ static void server_accept(evutil_socket_t listener, short what, void *arg)
 struct rpc_server *rpc_server_new(struct loop *loop, const char *directory, uid_t owner,
                                   rpc_dispatch dispatch, void *service, struct error *err)
 {
-    g_autofree char *path = g_build_filename(directory, WIRE_SOCKET_NAME, NULL);
+    int fd = wire_listen(directory, WIRE_SOCKET_NAME, 0600, err);
     struct rpc_server *server;
-    int fd;
 
-    unlink(path);
-    fd = wire_socket(directory, true);
-    if (fd < 0 || chmod(path, 0600) != 0 || listen(fd, SOMAXCONN) != 0) {
-        error_errno(err, "cannot listen on %s", path);
-        if (fd >= 0)
-            close(fd);
+    if (fd < 0)
         return NULL;
-    }
     server = g_new(struct rpc_server, 1);
     *server = (struct rpc_server){ loop, fd, owner, dispatch, service };
     server->acceptable =

@@ -51,6 +51,8 @@ bool rpc_request_congested(const struct rpc_request *request);
 
 /* Stands for its connection, until that hangs up. */
 const void *rpc_request_caller(const struct rpc_request *request);
+/* Whether its connection has declared itself gpuprov's, which cannot be taken back. */
+bool rpc_request_is_forwarded(const struct rpc_request *request);
 
 /*
  * Takes a stream socket as the request's input and output. With `alone`, the request is answered

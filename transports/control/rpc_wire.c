@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -192,19 +193,20 @@ bool wire_congested(const struct wire *wire)
     return evbuffer_get_length(wire->out) >= BACKLOG_CONGESTED;
 }
 
-int wire_socket(const char *directory, bool bind_it)
+int wire_socket(const char *directory, const char *name, bool bind_it)
 {
     struct sockaddr_un address = { .sun_family = AF_UNIX };
     const struct sockaddr *generic = (const struct sockaddr *)&address;
     int place = open(directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    int fd, code;
+    int fd = -1, code;
 
     if (place < 0)
         return -1;
     /* sun_path holds 107 bytes, which a descriptor's name always fits. */
-    g_snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/" WIRE_SOCKET_NAME,
-               place);
-    fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    errno = ENAMETOOLONG;
+    if (g_snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/%s", place, name) <
+        (int)sizeof address.sun_path)
+        fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     code = errno;
     if (fd >= 0 &&
         (bind_it ? bind(fd, generic, sizeof address) : connect(fd, generic, sizeof address)) != 0) {
@@ -215,4 +217,24 @@ int wire_socket(const char *directory, bool bind_it)
     close(place);
     errno = code;
     return fd;
+}
+
+int wire_listen(const char *directory, const char *name, int mode, struct error *err)
+{
+    g_autofree char *path = g_build_filename(directory, name, NULL);
+    AUTO_FD fd = -1;
+
+    unlink(path);
+    fd = wire_socket(directory, name, true);
+    if (fd >= 0 && chmod(path, mode) == 0 && listen(fd, SOMAXCONN) == 0)
+        return g_steal_fd(&fd);
+    error_errno(err, "cannot listen on %s", path);
+    return -1;
+}
+
+bool wire_declare_forwarded(int fd)
+{
+    struct header header = { .type = g_htonl(FRAME_CANCEL) };
+
+    return send(fd, &header, sizeof header, MSG_NOSIGNAL) == sizeof header;
 }

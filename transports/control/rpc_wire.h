@@ -58,5 +58,9 @@ void wire_send(struct wire *wire, enum frame_type type, uint32_t id, const void 
 /* Whether a producer should wait for `drained`. */
 bool wire_congested(const struct wire *wire);
 
-/* Runs bind() or connect() on the agent's socket in a directory of any length; -1 and errno. */
-int wire_socket(const char *directory, bool bind_it);
+/* Runs bind() or connect() on a socket in a directory of any length; -1 and errno. */
+int wire_socket(const char *directory, const char *name, bool bind_it);
+/* Listens there, in place of any file of that name; -1 and err. */
+int wire_listen(const char *directory, const char *name, int mode, struct error *err);
+/* Before any frame: tells the agent that the calls are gpuprov's. False and errno. */
+bool wire_declare_forwarded(int fd);
