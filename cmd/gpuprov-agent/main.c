@@ -10,6 +10,7 @@
 
 #include "base/log.h"
 #include "providers/runtimes/inside/inside.h"
+#include "providers/runtimes/native/spawner.h"
 #include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/worker/process.h"
 
@@ -36,6 +37,7 @@ static const struct {
     { "launch", lifecycle_launch },
     { "supervise", lifecycle_supervise },
     { "link", link_main },
+    { "spawner", spawner_main },
 };
 
 static int usage(FILE *out, int status)

@@ -60,3 +60,8 @@ static inline struct fd_path fd_path(int fd, const char *suffix)
     snprintf(path.text, sizeof path.text, "/proc/self/fd/%d%s", fd, suffix);
     return path;
 }
+
+static inline void descriptors_close_from(int first)
+{
+    syscall(SYS_close_range, first, ~0U, 0);
+}

@@ -35,11 +35,6 @@ char *box_path(const struct site *site, const char *uid, const char *name)
     return g_build_filename(site->directory, "boxes", uid, name, NULL);
 }
 
-static bool ids_privileged(const struct id_map *ids)
-{
-    return ids->count > 1;
-}
-
 bool storage_in_memory(const struct layer *layer)
 {
     return layer->disk && !ids_privileged(&layer->ids);

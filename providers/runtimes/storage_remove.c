@@ -80,8 +80,8 @@ static bool walk_step(int *at, GPtrArray *stack)
     if (!pending->entered) {
         pending->entered = true;
         pending->parent = inode_of(*at);
-        if (geteuid() != 0)
-            fchmodat(*at, pending->name, S_IRWXU, 0);
+        if (geteuid() != 0 && fchmodat(*at, pending->name, S_IRWXU, 0) != 0)
+            return false;
         return walk_to(at, pending->name) && entries_remove(*at, stack);
     }
     if (!walk_to(at, ".."))

@@ -1,0 +1,39 @@
+/*
+ * init.h - process 1 of a box. It builds the box around itself, gives up its privilege, and then
+ * starts every command, so nothing ever enters from outside.
+ *
+ * 1. Nothing of the image runs until init is confined.
+ * 2. Once confined it holds no directory of the node's: only its lock, its sockets and /dev/null.
+ * 3. It keeps one capability, which means nothing in a user namespace. The kernel lets nobody trace
+ *    or look into a process that has a capability which they lack, and its commands have none.
+ */
+#pragma once
+
+#include <linux/filter.h>
+
+#include "providers/runtimes/native/wire.h"
+
+struct birth {
+    struct plan plan;
+    bool privileged; /* it begins as the node's root, and not yet in a user namespace */
+    int link;        /* to the agent, until it is ready */
+    int lock;
+    struct cgroup_door door;
+    const struct sock_fprog *filter;
+};
+
+/* setup.c. The first returns true when the box has ended, and false if it never began. */
+bool init_run(struct birth *birth, struct error *err);
+bool capabilities_keep(uint64_t permitted);
+
+/* layout.c: from the box's directory, with its storage mounted, into its finished root. */
+bool layout_enter(const struct plan *plan, bool privileged, struct error *err);
+/* binds.c: the plan's, into that root. */
+bool binds_mount(const struct plan *plan, bool privileged, int root, struct error *err);
+
+/* serve.c: until the box ends. */
+void init_serve(int listener);
+/* command.c: in a child of init, becomes what a MESSAGE_RUN asks for. */
+G_GNUC_NORETURN void command_become(int connection, const struct message *run);
+
+enum { STATUS_CANNOT_START = 126, STATUS_NOT_FOUND = 127, STATUS_SIGNALLED = 128 };

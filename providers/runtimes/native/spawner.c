@@ -1,0 +1,177 @@
+/*
+ * spawner.c - makes each box's first process, and forgets it.
+ *
+ *   spawner -+- init - commands
+ *            +- saver - init - commands     when the box's files are in memory
+ *
+ * A saver stays outside the box and its limits, so the files outlast an init that is killed.
+ */
+#include "providers/runtimes/native/spawner.h"
+
+#include <errno.h>
+#include <seccomp.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include "providers/runtimes/confine.h"
+#include "providers/runtimes/kernel.h"
+#include "providers/runtimes/native/init.h"
+#include "providers/runtimes/native/probe.h"
+
+#define SAVE_PAUSE_MS SECONDS(30)
+#define DISCARD_POLL_MS 100
+
+/* The level at which libseccomp makes a binary tree, which loads five times as fast as a list. */
+#define OPTIMIZE_TREE 2
+
+static int rule_add(scmp_filter_ctx context, const struct syscall_rule *rule)
+{
+    int number = seccomp_syscall_resolve_name(rule->name);
+    struct scmp_arg_cmp test = { rule->argument, SCMP_CMP_MASKED_EQ, rule->mask, rule->value };
+
+    if (number < 0)
+        return 0;
+    return seccomp_rule_add_array(context,
+                                  rule->refusal ? SCMP_ACT_ERRNO(rule->refusal) : SCMP_ACT_ALLOW,
+                                  number, rule->mask ? 1 : 0, &test);
+}
+
+/* For this processor's own calling convention. A call by any other ends the process. */
+static bool filter_compile(struct sock_fprog *filter, struct error *err)
+{
+    g_autoptr(GArray) rules = confine_rules();
+    scmp_filter_ctx context = seccomp_init(SCMP_ACT_ERRNO(ENOSYS));
+    AUTO_FD fd = memfd_create("filter", MFD_CLOEXEC);
+    int failure = seccomp_attr_set(context, SCMP_FLTATR_CTL_OPTIMIZE, OPTIMIZE_TREE);
+    off_t bytes;
+
+    if (!failure)
+        failure = seccomp_attr_set(context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS);
+    for (guint i = 0; !failure && i < rules->len; i++)
+        failure = rule_add(context, &g_array_index(rules, struct syscall_rule, i));
+    if (!failure)
+        failure = seccomp_export_bpf(context, fd);
+    seccomp_release(context);
+    if (failure)
+        return error_set(err, ERR_FAILED, "cannot compile the filter: %s", g_strerror(-failure));
+    bytes = lseek(fd, 0, SEEK_CUR);
+    filter->len = bytes / sizeof *filter->filter;
+    filter->filter = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0);
+    return filter->filter != MAP_FAILED || error_errno(err, "cannot read the filter");
+}
+
+static struct birth birth_from(const struct message *start, const struct sock_fprog *filter)
+{
+    struct birth birth = {
+        .link = start->fds[START_FD_LINK],
+        .lock = start->fds[START_FD_LOCK],
+        .privileged = start->value & START_PRIVILEGED,
+        .door.directory = -1,
+        .filter = filter,
+    };
+    int next = START_FD_DOOR;
+
+    if (start->value & START_UNIFIED)
+        birth.door.directory = start->fds[next++];
+    while (next < start->fd_count)
+        birth.door.files[birth.door.file_count++] = start->fds[next++];
+    return birth;
+}
+
+static bool discarded(const struct birth *birth)
+{
+    struct stat status;
+
+    return fstat(birth->lock, &status) != 0 || status.st_size > 0 || status.st_nlink == 0;
+}
+
+/* While the node's disk is full, say, the only copy is here. */
+static void files_save(const struct birth *birth)
+{
+    struct error err = { 0 };
+
+    while (!discarded(birth) && !storage_save(&err))
+        for (int ms = 0; ms < SAVE_PAUSE_MS && !discarded(birth); ms += DISCARD_POLL_MS)
+            g_usleep(DISCARD_POLL_MS * G_TIME_SPAN_MILLISECOND);
+}
+
+static bool saver_run(struct birth *birth, struct error *err)
+{
+    pid_t init;
+
+    if (!storage_mount(&birth->plan.layer, err))
+        return false;
+    init = process_clone(CLONE_NEWPID | CLONE_NEWNS, SIGCHLD, birth->door.directory);
+    if (init < 0)
+        return error_errno(err, "cannot start the sandbox's init");
+    if (init == 0)
+        return init_run(birth, err);
+    cgroup_door_close(&birth->door);
+    fd_close(&birth->link);
+    waitpid(init, NULL, 0);
+    files_save(birth);
+    return true;
+}
+
+static bool child_run(struct birth *birth, int plan, struct error *err)
+{
+    sigset_t all;
+
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, NULL);
+    signal(SIGCHLD, SIG_DFL);
+    setsid();
+    /* Standard output is /dev/null. */
+    if (dup2(STDOUT_FILENO, STDIN_FILENO) < 0 || !plan_read(plan, &birth->plan, err))
+        return false;
+    close(plan);
+    if (!birth->privileged && !ids_map_self(&birth->plan.layer.ids))
+        return namespaces_refused(err);
+    if (chdir(birth->plan.directory) != 0)
+        return error_errno(err, "%s", birth->plan.directory);
+    return storage_in_memory(&birth->plan.layer) ? saver_run(birth, err) : init_run(birth, err);
+}
+
+static void start_serve(const struct message *start, const struct sock_fprog *filter)
+{
+    struct birth birth = birth_from(start, filter);
+    uint64_t flags = CLONE_NEWNS | (birth.privileged ? 0 : CLONE_NEWUSER);
+    struct error err = { 0 };
+    pid_t child = start->value & START_SAVED
+                      ? process_clone(flags, SIGCHLD, -1)
+                      : process_clone(flags | CLONE_NEWPID, SIGCHLD, birth.door.directory);
+
+    if (child > 0)
+        return;
+    if (child < 0)
+        namespaces_refused(&err);
+    else if (child_run(&birth, start->fds[START_FD_PLAN], &err))
+        _exit(EXIT_SUCCESS);
+    message_send_error(birth.link, &err);
+    if (child == 0)
+        _exit(EXIT_FAILURE);
+}
+
+bool spawner_main(const char *directory, struct error *err)
+{
+    struct sock_fprog filter;
+
+    descriptors_close_from(STDERR_FILENO + 1);
+    signal(SIGCHLD, SIG_IGN);
+    umask(022);
+    if (chdir(directory) != 0)
+        return error_errno(err, "%s", directory);
+    if (!filter_compile(&filter, err))
+        return false;
+    for (;;) {
+        AUTO_MESSAGE start = { 0 };
+
+        if (!message_receive(STDIN_FILENO, &start, err) || start.kind == MESSAGE_END)
+            return true;
+        if (start.kind == MESSAGE_START && start.fd_count >= START_FD_DOOR)
+            start_serve(&start, &filter);
+    }
+}
