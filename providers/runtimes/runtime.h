@@ -32,6 +32,11 @@ struct id_map {
 /* For root, a range that no account has. For anybody else, that user alone. */
 struct id_map id_map_own(void);
 
+static inline bool ids_privileged(const struct id_map *ids)
+{
+    return ids->count > 1;
+}
+
 /* What all the boxes of one agent share. It outlives them. */
 struct site {
     struct loop *loop;
@@ -101,9 +106,9 @@ struct box_command {
 struct box_process {
     struct box *box;
     /*
-     * Gives an int: the status, 128 plus the signal, 127 if it was not found or 126 if it could not
-     * start, with the cause on its standard error. ERR_GONE if the box ended first. For a detached
-     * one it gives 0 once that has started.
+     * Points to an int: the status, 128 plus the signal, 127 if it was not found or 126 if it could
+     * not start, with the cause on its standard error. ERR_GONE if the box ended first. For a
+     * detached one it gives 0 once that has started.
      */
     struct future *status;
 };

@@ -46,8 +46,8 @@ static bool source_check(const struct plan *plan, const struct bind *bind, int s
         return error_errno(err, "%s", bind->source);
     shown = path_within(agent_path, &source_status);
     if (!shown && bind->users && path_within(source_path, &agent_status))
-        shown = fstatat(agent, "work", &work_status, 0) != 0 ||
-                !path_within(source_path, &work_status);
+        shown =
+            fstatat(agent, "work", &work_status, 0) != 0 || !path_within(source_path, &work_status);
     return !shown || error_set(err, ERR_INVALID,
                                "mounting %s would show the agent's own files in %s; mount its work "
                                "directory, or something apart from it",
@@ -59,7 +59,8 @@ static int source_open(const struct plan *plan, const struct bind *bind, struct 
 {
     g_autofree char *work_path = g_strconcat(plan->agent_directory, "/work/", NULL);
     bool in_work = bind->users && g_str_has_prefix(bind->source, work_path);
-    g_autofree char *rest = in_work ? g_strconcat("./", bind->source + strlen(work_path), NULL) : NULL;
+    g_autofree char *rest =
+        in_work ? g_strconcat("./", bind->source + strlen(work_path), NULL) : NULL;
     AUTO_FD work = in_work ? open(work_path, O_PATH | O_CLOEXEC) : -1;
     int source = work >= 0 ? open_resolved(work, rest, O_PATH, RESOLVE_BENEATH)
                            : open(bind->source, O_PATH | O_CLOEXEC);
@@ -141,9 +142,9 @@ static bool tree_map(const struct plan *plan, const struct bind *bind, int tree,
 static bool tree_attach(const struct bind *bind, int tree, int root, struct error *err)
 {
     struct stat tree_status, point_status, root_status;
-    AUTO_FD point =
-        fstat(tree, &tree_status) == 0 ? point_open(root, bind->dest, S_ISDIR(tree_status.st_mode))
-                                       : -1;
+    AUTO_FD point = fstat(tree, &tree_status) == 0
+                        ? point_open(root, bind->dest, S_ISDIR(tree_status.st_mode))
+                        : -1;
 
     if (point < 0 || fstat(point, &point_status) != 0 || fstat(root, &root_status) != 0)
         return error_set(err, ERR_INVALID, "cannot make the mount point %s: %s", bind->dest,

@@ -36,4 +36,8 @@ void init_serve(int listener);
 /* command.c: in a child of init, becomes what a MESSAGE_RUN asks for. */
 G_GNUC_NORETURN void command_become(int connection, const struct message *run);
 
-enum { STATUS_CANNOT_START = 126, STATUS_NOT_FOUND = 127, STATUS_SIGNALLED = 128 };
+enum {
+    STATUS_CANNOT_START = 126,
+    STATUS_NOT_FOUND = 127,
+    STATUS_SIGNALLED = 128
+};

@@ -41,7 +41,8 @@ static bool filesystem_mount(const char *type, const char *path, unsigned long f
     if (lstat(path, &status) == 0 && !S_ISDIR(status.st_mode))
         return error_set(err, ERR_INVALID, "/%s in the image is not a directory", path);
     mkdir(path, 0755);
-    return mount(type, path, type, flags, options) == 0 || error_errno(err, "cannot mount /%s", path);
+    return mount(type, path, type, flags, options) == 0 ||
+           error_errno(err, "cannot mount /%s", path);
 }
 
 static bool bind_over(const char *source, const char *path)

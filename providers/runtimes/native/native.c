@@ -24,7 +24,8 @@ static struct runtime *native_new(const struct runtime_ops *ops, const struct si
 {
     struct native *native = g_new(struct native, 1);
 
-    *native = (struct native){ { ops, site }, cgroups_new(site), .spawner = -1, .spawner_pidfd = -1 };
+    *native =
+        (struct native){ { ops, site }, cgroups_new(site), .spawner = -1, .spawner_pidfd = -1 };
     return &native->base;
 }
 
@@ -34,7 +35,8 @@ static void spawner_end(struct native *native)
 
     if (native->spawner_pidfd >= 0) {
         process_handle_signal(native->spawner_pidfd, SIGKILL);
-        TEMP_FAILURE_RETRY(waitid((idtype_t)WAIT_FOR_PIDFD, native->spawner_pidfd, &unused, WEXITED));
+        TEMP_FAILURE_RETRY(
+            waitid((idtype_t)WAIT_FOR_PIDFD, native->spawner_pidfd, &unused, WEXITED));
     }
     fd_close(&native->spawner_pidfd);
     fd_close(&native->spawner);
@@ -146,8 +148,8 @@ static void init_ended(evutil_socket_t fd, short what, void *arg)
 void box_watch(struct native_box *box, pid_t pid)
 {
     box->base.pid = pid;
-    box->watch = event_new(loop_events(box->base.runtime->site->loop), box->pidfd, EV_READ,
-                           init_ended, box);
+    box->watch =
+        event_new(loop_events(box->base.runtime->site->loop), box->pidfd, EV_READ, init_ended, box);
     event_add(box->watch, NULL);
 }
 

@@ -13,7 +13,10 @@
 #define KERNEL_MIN "5.15"
 
 /* A probe exits with errno, or one of these. */
-enum { PROBE_PROC_COVERED = 200, PROBE_IDS_UNMAPPED };
+enum {
+    PROBE_PROC_COVERED = 200,
+    PROBE_IDS_UNMAPPED
+};
 
 static const struct {
     const char *file, *value;
@@ -93,8 +96,8 @@ bool namespaces_probe(const struct id_map *ids, struct error *err)
                          "Linux %s is too old for sandboxes; upgrade to " KERNEL_MIN " or later",
                          node.release);
     /* With no signal at its end, nobody else's handler reaps it. */
-    child =
-        process_clone(CLONE_NEWNS | CLONE_NEWPID | (ids_privileged(ids) ? 0 : CLONE_NEWUSER), 0, -1);
+    child = process_clone(CLONE_NEWNS | CLONE_NEWPID | (ids_privileged(ids) ? 0 : CLONE_NEWUSER), 0,
+                          -1);
     if (child == 0)
         syscall(SYS_exit_group, probe_run(ids));
     if (child < 0 || TEMP_FAILURE_RETRY(waitpid(child, &status, __WALL)) != child)

@@ -41,7 +41,8 @@ static void process_heard(evutil_socket_t fd, short what, void *arg)
         process->terminal(process->arg, message.fds[0]);
     } else if (message.kind == MESSAGE_STATUS) {
         g_clear_pointer(&process->event, event_free);
-        future_resolve(future_ref(process->base.status), GINT_TO_POINTER(message.value), NULL);
+        future_resolve(future_ref(process->base.status),
+                       g_memdup2(&message.value, sizeof message.value), g_free);
     } else {
         if (message.kind != MESSAGE_FAILED)
             box_gone(&err);

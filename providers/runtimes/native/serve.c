@@ -14,7 +14,11 @@
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/init.h"
 
-enum { WATCH_SIGNALS, WATCH_LISTENER, WATCH_CALLERS };
+enum {
+    WATCH_SIGNALS,
+    WATCH_LISTENER,
+    WATCH_CALLERS
+};
 
 struct caller {
     pid_t pid; /* of its command, while that runs */
@@ -123,8 +127,9 @@ static void listener_heard(struct init *init)
 
 static void child_ended(struct init *init, pid_t child, int status)
 {
-    struct message news = { MESSAGE_STATUS, WIFSIGNALED(status) ? STATUS_SIGNALLED + WTERMSIG(status)
-                                                                : WEXITSTATUS(status) };
+    struct message news = { MESSAGE_STATUS, WIFSIGNALED(status)
+                                                ? STATUS_SIGNALLED + WTERMSIG(status)
+                                                : WEXITSTATUS(status) };
 
     for (guint i = WATCH_CALLERS; i < init->callers->len; i++) {
         if (caller_at(init, i)->pid != child)

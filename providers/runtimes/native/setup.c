@@ -24,7 +24,8 @@
 bool capabilities_keep(uint64_t permitted)
 {
     struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3 };
-    struct __user_cap_data_struct sets[] = { { .permitted = (uint32_t)permitted }, { .permitted = permitted >> 32 } };
+    struct __user_cap_data_struct sets[] = { { .permitted = (uint32_t)permitted },
+                                             { .permitted = permitted >> 32 } };
 
     return syscall(SYS_capset, &header, sets) == 0;
 }
@@ -38,7 +39,8 @@ static bool birth_announce(const struct birth *birth, struct error *err)
 {
     AUTO_FD self = process_handle(getpid());
 
-    return agent_tell(birth, &(struct message){ MESSAGE_BORN, .fds = { self }, .fd_count = 1 }, err);
+    return agent_tell(birth, &(struct message){ MESSAGE_BORN, .fds = { self }, .fd_count = 1 },
+                      err);
 }
 
 static bool listener_bind(int listener, struct error *err)

@@ -64,9 +64,10 @@ bool message_receive(int socket, struct message *message, struct error *err)
     struct packet packet = { 0 };
     union control control;
     struct iovec whole = { &packet, sizeof packet - 1 };
-    struct msghdr header = {
-        .msg_iov = &whole, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control
-    };
+    struct msghdr header = { .msg_iov = &whole,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control };
     ssize_t count;
 
     *message = (struct message){ MESSAGE_END };

@@ -1,6 +1,7 @@
 /*
  * wire.h - what the agent, the spawner and a box's init say to each other, in sequenced packets.
- * An init outlives upgrades of the agent, so the numbers of messages and the keys of a command stay.
+ * An init outlives upgrades of the agent, so the numbers of messages and the keys of a command
+ * stay.
  */
 #pragma once
 
@@ -16,9 +17,9 @@ enum message_kind {
     MESSAGE_END,    /* never sent: the other side has gone */
     MESSAGE_FAILED, /* an error's kind and text */
 
-    MESSAGE_START,  /* to the spawner: START_* flags, and descriptors as below */
-    MESSAGE_BORN,   /* from init, with its pidfd */
-    MESSAGE_MAP,    /* from init, which waits for its ids, and back */
+    MESSAGE_START, /* to the spawner: START_* flags, and descriptors as below */
+    MESSAGE_BORN,  /* from init, with its pidfd */
+    MESSAGE_MAP,   /* from init, which waits for its ids, and back */
     MESSAGE_READY,
 
     MESSAGE_RUN,      /* to init: whether detached; the command, and its three unless a terminal */
@@ -33,7 +34,12 @@ enum {
     START_UNIFIED = 4,    /* the first descriptor of the door is its directory */
 };
 
-enum { START_FD_LINK, START_FD_PLAN, START_FD_LOCK, START_FD_DOOR };
+enum {
+    START_FD_LINK,
+    START_FD_PLAN,
+    START_FD_LOCK,
+    START_FD_DOOR
+};
 
 #define MESSAGE_FDS_MAX (START_FD_DOOR + 1 + CGROUP_FILES_MAX)
 

@@ -1,0 +1,5 @@
+#include "providers/runtimes/runtime.h"
+
+const struct runtime_ops *const runtimes[RUNTIME_RUNSC + 2] = {
+    [RUNTIME_NATIVE] = &native_ops,
+};
