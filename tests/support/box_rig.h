@@ -43,7 +43,7 @@ void box_rig_pause(struct box_rig *rig, int64_t pause_ms);
     do {                                                                                           \
         for (int waited = 0; !(condition) && waited < 4000; waited++)                              \
             box_rig_pause(rig, 5);                                                                 \
-        CU_ASSERT(!!(condition));                                                                     \
+        CU_ASSERT(!!(condition));                                                                  \
     } while (0)
 
 /* A NULL uid is a new one. */

@@ -107,7 +107,7 @@ static void limits_take(struct box_rig *rig, bool disk)
     rig->config.pids = 4096;
     if (!box_suite_ops->check(rig->runtime, &rig->config, &rig->err))
         rig->config.memory = rig->config.pids = 0;
-    rig->config.disk = disk ? MIB(16) : 0;
+    rig->config.disk = disk ? MIB(64) : 0;
     if (!box_suite_ops->check(rig->runtime, &rig->config, &rig->err))
         rig->config.disk = 0;
 }

@@ -65,7 +65,7 @@ static bool command_exists(const struct box_command *command)
     return command->builtin || path;
 }
 
-void command_become(int connection, const struct message *run)
+void init_become_command(int connection, const struct message *run)
 {
     struct box_command command;
     struct error err = { 0 };

@@ -34,7 +34,7 @@ bool binds_mount(const struct plan *plan, bool privileged, int root, struct erro
 /* serve.c: until the box ends. */
 void init_serve(int listener);
 /* command.c: in a child of init, becomes what a MESSAGE_RUN asks for. */
-G_GNUC_NORETURN void command_become(int connection, const struct message *run);
+G_GNUC_NORETURN void init_become_command(int connection, const struct message *run);
 
 enum {
     STATUS_CANNOT_START = 126,

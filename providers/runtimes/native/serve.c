@@ -87,7 +87,7 @@ static void caller_run(struct caller *caller, int connection, const struct messa
     pid_t child = fork();
 
     if (child == 0)
-        command_become(connection, run);
+        init_become_command(connection, run);
     if (child < 0)
         fork_refused(connection, run);
     else
