@@ -12,6 +12,8 @@ nav:
   - sync.md
   - transfer.md
   - rdma.md
+  - sandbox-network.md
+  - sandbox-gpus.md
   - safety.md
   - aws.md
   - ssh.md

@@ -40,9 +40,10 @@ static void gate_free(void *pointer)
     timer_cancel(&gate->rest);
     for (int i = 0; i < DOOR_SOCKETS; i++) {
         if (gate->events[i]) {
-            AUTO_FD fd = event_get_fd(gate->events[i]);
+            int fd = event_get_fd(gate->events[i]);
 
             event_free(gate->events[i]);
+            close(fd);
         }
     }
     future_free(gate->opened);
@@ -141,8 +142,7 @@ static struct gate *gate_get(struct egress *egress, const struct box *box, struc
     *gate = (struct gate){ { egress }, .net = net.st_ino, future_new(egress->site->loop) };
     g_strlcpy(gate->uid, box->uid, sizeof gate->uid);
     g_hash_table_replace(egress->gates, gate->uid, gate);
-    door = door_make(egress->site->loop, fd);
-    fd = -1;
+    door = door_make(egress->site->loop, g_steal_fd(&fd));
     future_then(door, gate_door_made, gate);
     return gate;
 }

@@ -154,8 +154,8 @@ void names_serve(struct names *names, const struct rules *rules, int fd)
                               .rd = packet.header.rd,
                               .ra = true,
                               .rcode = code,
-                              .qdcount = htons(code != ns_r_formerr),
-                              .ancount = htons(address != 0) };
+                              .qdcount = code == ns_r_formerr ? 0 : htons(1),
+                              .ancount = address ? htons(1) : 0 };
     sendto(fd, &packet, end - packet.bytes, 0, &from.any, from_length);
 }
 

@@ -111,9 +111,10 @@ static struct flow *flow_reverse(struct flow *flow)
 /* Nothing reads a side that has said all, so whether it is still there is asked now and then. */
 static void flow_await_input(struct flow *flow)
 {
+    static const struct timeval period = { KEEPALIVE_SECONDS };
+
     event_del(flow->writable);
-    event_add(flow->readable,
-              flow_reverse(flow)->done ? &(struct timeval){ KEEPALIVE_SECONDS } : NULL);
+    event_add(flow->readable, flow_reverse(flow)->done ? &period : NULL);
 }
 
 static void flow_finish(struct flow *flow)

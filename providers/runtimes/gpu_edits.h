@@ -25,7 +25,7 @@ struct gpus {
 };
 
 struct edits *edits_new(const char *name);
-void edits_free(void *edits);
+void edits_free(void *pointer);
 DEFINE_AUTO(edits)
 /* The source is under the prefix. */
 struct bind *edits_bind(struct edits *edits, const char *prefix, const char *source,
