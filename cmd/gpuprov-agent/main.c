@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "providers/runtimes/inside/inside.h"
 #include "providers/runtimes/native/spawner.h"
+#include "providers/runtimes/oci/oci.h"
 #include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/worker/process.h"
 
@@ -38,6 +39,8 @@ static const struct {
     { "supervise", lifecycle_supervise },
     { "link", link_main },
     { "spawner", spawner_main },
+    { "oci-spawner", oci_spawner_main },
+    { "attend", attend_main },
 };
 
 static int usage(FILE *out, int status)

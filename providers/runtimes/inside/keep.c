@@ -48,7 +48,7 @@ G_GNUC_NORETURN static void words_become(char *const *words)
     _exit(cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_START);
 }
 
-static int command_status(int wait_status)
+int command_status(int wait_status)
 {
     return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
 }

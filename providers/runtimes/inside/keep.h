@@ -7,3 +7,6 @@
 
 int keep_run(enum restart restart, char *const *words);
 int pause_run(void);
+
+/* From waitpid()'s status to a shell's. */
+int command_status(int wait_status);

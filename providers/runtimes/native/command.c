@@ -29,8 +29,10 @@ static int terminal_open(int connection, const struct box_command *command)
     struct error err = { 0 };
     int slave = -1;
 
-    if (master >= 0 && unlockpt(master) == 0 && ioctl(master, TIOCSWINSZ, &size) == 0)
-        slave = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+    /* By name, since gVisor has no TIOCGPTPEER. */
+    if (master >= 0 && unlockpt(master) == 0 && ptsname(master) &&
+        ioctl(master, TIOCSWINSZ, &size) == 0)
+        slave = open(ptsname(master), O_RDWR | O_NOCTTY | O_CLOEXEC);
     if (slave >= 0 && ioctl(slave, TIOCSCTTY, 0) == 0 && message_send(connection, &news))
         return slave;
     error_errno(&err, "cannot open a terminal in the sandbox");

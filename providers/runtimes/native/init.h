@@ -13,7 +13,21 @@
 
 #include "providers/runtimes/native/wire.h"
 
+struct birth;
+
+/* The steps in which an OCI runtime's warden differs from init, in their order. */
+struct init_ops {
+    bool stays_outside;                                      /* of the box's cgroups */
+    bool (*enter)(struct birth *birth, struct error *err);   /* still with the agent's ids */
+    bool (*lay_out)(struct birth *birth, struct error *err); /* with the box's */
+    bool (*confine)(struct birth *birth, struct error *err); /* in all of its namespaces */
+    void (*serve)(int listener);
+};
+
+extern const struct init_ops native_init_ops;
+
 struct birth {
+    const struct init_ops *ops;
     struct plan plan;
     bool privileged; /* it begins as the node's root, and not yet in a user namespace */
     int link;        /* to the agent, until it is ready */
@@ -33,6 +47,10 @@ bool binds_mount(const struct plan *plan, bool privileged, int root, struct erro
 
 /* serve.c: until the box ends. */
 void init_serve(int listener);
+/* From process 1: kills and reaps the rest, so that its lock outlasts them. */
+void others_kill(void);
+/* Answers a MESSAGE_RUN after fork() has failed. */
+void fork_refused(int connection, const struct message *run);
 /* command.c: in a child of init, becomes what a MESSAGE_RUN asks for. */
 G_GNUC_NORETURN void init_become_command(int connection, const struct message *run);
 

@@ -20,7 +20,7 @@
 /* P_PIDFD, which glibc 2.35 lacks. */
 #define WAIT_FOR_PIDFD 3
 
-static struct runtime *native_new(const struct runtime_ops *ops, const struct site *site)
+struct runtime *native_new(const struct runtime_ops *ops, const struct site *site)
 {
     struct native *native = g_new(struct native, 1);
 
@@ -42,19 +42,21 @@ static void spawner_end(struct native *native)
     fd_close(&native->spawner);
 }
 
-static void native_free(struct runtime *runtime)
+void native_free(struct runtime *runtime)
 {
     struct native *native = (struct native *)runtime;
 
     spawner_end(native);
     cgroups_free(native->cgroups);
+    g_free(native->tool);
     g_free(native);
 }
 
 /* With nothing of the agent's: no environment, session, handler or blocked signal. */
-static int spawner_spawn(const char *program, int socket, pid_t *pid)
+static int spawner_spawn(const char *program, const char *tool, int socket, pid_t *pid)
 {
-    static const char *const argv[] = { "gpuprov-agent", "spawner", "/", NULL };
+    const char *argv[] = { "gpuprov-agent", tool ? "oci-spawner" : "spawner", tool ? tool : "/",
+                           NULL };
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     sigset_t none, all;
@@ -87,7 +89,7 @@ static bool spawner_start(struct native *native, struct error *err)
     spawner_end(native);
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
         return error_errno(err, "cannot start %s", program);
-    failure = spawner_spawn(program, ends[1], &pid);
+    failure = spawner_spawn(program, native->tool, ends[1], &pid);
     close(ends[1]);
     if (failure) {
         close(ends[0]);
@@ -170,7 +172,7 @@ void box_adopt(struct native_box *box)
         fd_close(&box->pidfd);
 }
 
-static struct box *native_open(struct runtime *runtime, const char *uid)
+struct box *native_open(struct runtime *runtime, const char *uid)
 {
     struct native_box *box = g_new(struct native_box, 1);
 
@@ -180,7 +182,7 @@ static struct box *native_open(struct runtime *runtime, const char *uid)
     return &box->base;
 }
 
-static void native_close(struct box *base)
+void native_close(struct box *base)
 {
     struct native_box *box = (struct native_box *)base;
 
@@ -190,17 +192,4 @@ static void native_close(struct box *base)
     g_free(box);
 }
 
-const struct runtime_ops native_ops = {
-    .name = "native",
-    .new = native_new,
-    .free = native_free,
-    .check = native_check,
-    .open = native_open,
-    .close = native_close,
-    .start = native_start,
-    .stop = native_stop,
-    .destroy = native_destroy,
-    .exec = native_exec,
-    .signal = native_signal,
-    .release = native_release,
-};
+const struct runtime_ops native_ops = NATIVE_OPS("native", native_check);

@@ -10,6 +10,7 @@
 struct native {
     struct runtime base;
     struct cgroups *cgroups;
+    char *tool; /* the path of the OCI runtime that confines its boxes, if one does */
     bool probed;
     int spawner, spawner_pidfd; /* or -1 */
 };
@@ -41,6 +42,10 @@ static inline struct native *native_of(const struct native_box *box)
 }
 
 /* native.c */
+struct runtime *native_new(const struct runtime_ops *ops, const struct site *site);
+void native_free(struct runtime *runtime);
+struct box *native_open(struct runtime *runtime, const char *uid);
+void native_close(struct box *box);
 bool native_check(struct runtime *runtime, const struct box_config *config, struct error *err);
 /* Whether the spawner has room for a request. It is started if it is not running. */
 bool spawner_ready(struct native *native, struct error *err);
@@ -63,3 +68,11 @@ void operation_cancel(struct native_box *box);
 struct box_process *native_exec(struct box *box, const struct box_command *command);
 void native_signal(struct box_process *process, int number);
 void native_release(struct box_process *process);
+
+#define NATIVE_OPS(its_name, its_check)                                                            \
+    {                                                                                              \
+        .name = its_name, .new = native_new, .free = native_free, .check = its_check,              \
+        .open = native_open, .close = native_close, .start = native_start, .stop = native_stop,    \
+        .destroy = native_destroy, .exec = native_exec, .signal = native_signal,                   \
+        .release = native_release,                                                                 \
+    }

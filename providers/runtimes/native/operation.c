@@ -248,7 +248,7 @@ struct future *native_start(struct box *base, const struct box_config *config)
     box->config = config;
     if (base->pid)
         operation_end(box, NULL);
-    else if (native_check(base->runtime, config, &err))
+    else if (base->runtime->ops->check(base->runtime, config, &err))
         start_ask(box);
     else
         operation_end(box, &err);

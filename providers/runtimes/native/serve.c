@@ -11,6 +11,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include "providers/runtimes/inside/keep.h"
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/init.h"
 
@@ -66,7 +67,7 @@ static void caller_drop(struct init *init, guint index)
     watch_at(init, WATCH_LISTENER)->events = POLLIN;
 }
 
-static void fork_refused(int connection, const struct message *run)
+void fork_refused(int connection, const struct message *run)
 {
     struct pollfd output = { run->fds[run->fd_count - 1], POLLOUT };
     struct error err = { 0 };
@@ -127,9 +128,7 @@ static void listener_heard(struct init *init)
 
 static void child_ended(struct init *init, pid_t child, int status)
 {
-    struct message news = { MESSAGE_STATUS, WIFSIGNALED(status)
-                                                ? STATUS_SIGNALLED + WTERMSIG(status)
-                                                : WEXITSTATUS(status) };
+    struct message news = { MESSAGE_STATUS, command_status(status) };
 
     for (guint i = WATCH_CALLERS; i < init->callers->len; i++) {
         if (caller_at(init, i)->pid != child)
@@ -188,7 +187,11 @@ void init_serve(int listener)
     watch_add(&init, listener);
     while (!init.ended && watch_at(&init, WATCH_SIGNALS)->fd >= 0)
         init_turn(&init);
-    /* So that its lock outlasts every other process. */
+    others_kill();
+}
+
+void others_kill(void)
+{
     kill(-1, SIGKILL);
     while (waitpid(-1, NULL, __WALL) > 0)
         continue;

@@ -114,7 +114,7 @@ static void network_permit(int settings)
     kernel_file_set(settings, "net/ipv4/ping_group_range", "0 0");
 }
 
-static bool privilege_drop(const struct birth *birth, struct error *err)
+static bool privilege_drop(struct birth *birth, struct error *err)
 {
     for (int capability = 0; prctl(PR_CAPBSET_DROP, capability) == 0; capability++)
         continue;
@@ -127,16 +127,28 @@ static bool privilege_drop(const struct birth *birth, struct error *err)
            error_errno(err, "cannot confine the sandbox");
 }
 
+static bool root_enter(struct birth *birth, struct error *err)
+{
+    return layout_enter(&birth->plan, birth->privileged, err);
+}
+
+const struct init_ops native_init_ops = {
+    .enter = cgroup_enter,
+    .lay_out = root_enter,
+    .confine = privilege_drop,
+    .serve = init_serve,
+};
+
 static bool box_build(struct birth *birth, struct error *err)
 {
     AUTO_FD settings = open("/proc/sys", O_PATH | O_DIRECTORY | O_CLOEXEC);
 
-    if (!storage_enter(birth, err) || !cgroup_enter(birth, err) ||
+    if (!storage_enter(birth, err) || !birth->ops->enter(birth, err) ||
         (birth->privileged && !ids_assume(&birth->plan.layer.ids, err)) ||
-        !layout_enter(&birth->plan, birth->privileged, err) || !namespaces_enter(birth, err))
+        !birth->ops->lay_out(birth, err) || !namespaces_enter(birth, err))
         return false;
     network_permit(settings);
-    return privilege_drop(birth, err);
+    return birth->ops->confine(birth, err);
 }
 
 bool init_run(struct birth *birth, struct error *err)
@@ -152,6 +164,6 @@ bool init_run(struct birth *birth, struct error *err)
     if (!agent_tell(birth, &(struct message){ MESSAGE_READY }, err))
         return false;
     fd_close(&birth->link);
-    init_serve(listener);
+    birth->ops->serve(listener);
     return true;
 }

@@ -63,9 +63,11 @@ static bool filter_compile(struct sock_fprog *filter, struct error *err)
     return filter->filter != MAP_FAILED || error_errno(err, "cannot read the filter");
 }
 
-static struct birth birth_from(const struct message *start, const struct sock_fprog *filter)
+static struct birth birth_from(const struct message *start, const struct init_ops *ops,
+                               const struct sock_fprog *filter)
 {
     struct birth birth = {
+        .ops = ops,
         .link = start->fds[START_FD_LINK],
         .lock = start->fds[START_FD_LOCK],
         .privileged = start->value & START_PRIVILEGED,
@@ -79,6 +81,11 @@ static struct birth birth_from(const struct message *start, const struct sock_fp
     while (next < start->fd_count)
         birth.door.files[birth.door.file_count++] = start->fds[next++];
     return birth;
+}
+
+static int birthplace(const struct birth *birth)
+{
+    return birth->ops->stays_outside ? -1 : birth->door.directory;
 }
 
 static bool discarded(const struct birth *birth)
@@ -104,7 +111,7 @@ static bool saver_run(struct birth *birth, struct error *err)
 
     if (!storage_mount(&birth->plan.layer, err))
         return false;
-    init = process_clone(CLONE_NEWPID | CLONE_NEWNS, SIGCHLD, birth->door.directory);
+    init = process_clone(CLONE_NEWPID | CLONE_NEWNS, SIGCHLD, birthplace(birth));
     if (init < 0)
         return error_errno(err, "cannot start the sandbox's init");
     if (init == 0)
@@ -135,14 +142,15 @@ static bool child_run(struct birth *birth, int plan, struct error *err)
     return storage_in_memory(&birth->plan.layer) ? saver_run(birth, err) : init_run(birth, err);
 }
 
-static void start_serve(const struct message *start, const struct sock_fprog *filter)
+static void start_serve(const struct message *start, const struct init_ops *ops,
+                        const struct sock_fprog *filter)
 {
-    struct birth birth = birth_from(start, filter);
+    struct birth birth = birth_from(start, ops, filter);
     uint64_t flags = CLONE_NEWNS | (birth.privileged ? 0 : CLONE_NEWUSER);
     struct error err = { 0 };
     pid_t child = start->value & START_SAVED
                       ? process_clone(flags, SIGCHLD, -1)
-                      : process_clone(flags | CLONE_NEWPID, SIGCHLD, birth.door.directory);
+                      : process_clone(flags | CLONE_NEWPID, SIGCHLD, birthplace(&birth));
 
     if (child > 0)
         return;
@@ -155,7 +163,7 @@ static void start_serve(const struct message *start, const struct sock_fprog *fi
         _exit(EXIT_FAILURE);
 }
 
-bool spawner_main(const char *directory, struct error *err)
+bool spawner_serve(const char *directory, const struct init_ops *ops, struct error *err)
 {
     struct sock_fprog filter;
 
@@ -172,6 +180,11 @@ bool spawner_main(const char *directory, struct error *err)
         if (!message_receive(STDIN_FILENO, &start, err) || start.kind == MESSAGE_END)
             return true;
         if (start.kind == MESSAGE_START && start.fd_count >= START_FD_DOOR)
-            start_serve(&start, &filter);
+            start_serve(&start, ops, &filter);
     }
+}
+
+bool spawner_main(const char *directory, struct error *err)
+{
+    return spawner_serve(directory, &native_init_ops, err);
 }

@@ -8,3 +8,6 @@
 
 /* `gpuprov-agent spawner DIRECTORY`, which is only where it waits. */
 bool spawner_main(const char *directory, struct error *err);
+
+struct init_ops;
+bool spawner_serve(const char *directory, const struct init_ops *ops, struct error *err);

@@ -140,6 +140,7 @@ int plan_write(const struct box *box, const struct box_config *config, struct er
     json_object *binds = json_object_new_array();
 
     json_set_string(plan, "directory", directory);
+    json_set_string(plan, "program", site->program);
     json_set_string(plan, "agent_directory", agent_directory);
     json_set_string(plan, "lower", config->root->path);
     json_set_bool(plan, "in_place", config->in_place);
@@ -163,6 +164,7 @@ bool plan_read(int fd, struct plan *plan, struct error *err)
 
     *plan = (struct plan){
         .directory = json_get_string(from, "directory"),
+        .program = json_get_string(from, "program"),
         .agent_directory = json_get_string(from, "agent_directory"),
         .layer.lower = json_get_string(from, "lower"),
         .layer.in_place = json_get_bool(from, "in_place"),

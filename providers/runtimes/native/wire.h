@@ -26,6 +26,7 @@ enum message_kind {
     MESSAGE_SIGNAL,   /* to init: the number */
     MESSAGE_TERMINAL, /* with the master */
     MESSAGE_STATUS,
+    MESSAGE_RESIZE, /* only within an OCI runtime's box: rows and columns, 16 bits each */
 };
 
 enum {
@@ -61,7 +62,8 @@ void message_done(struct message *message);
 
 /* All that init is told. It is read in init, so that no other box's memory ever held it. */
 struct plan {
-    const char *directory;       /* the box's */
+    const char *directory; /* the box's */
+    const char *program;
     const char *agent_directory; /* which no mount may show */
     struct layer layer;
     uid_t login_uid;
