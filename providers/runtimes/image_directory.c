@@ -105,6 +105,7 @@ static bool survey_name(struct survey *survey, int parent, const char *name, con
         .mode = status->st_mode,
         .uid = status->st_uid == survey->top.st_uid ? 0 : status->st_uid,
         .gid = status->st_gid == survey->top.st_gid ? 0 : status->st_gid,
+        .size = status->st_size,
         .mtime = status->st_mtim,
         .fill = found_fill,
         .arg = &found,

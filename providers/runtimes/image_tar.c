@@ -75,6 +75,7 @@ bool tar_each(tar_reader *reader, tar_visit_fn visit, void *arg, struct error *e
             .mode = hard ? 0 : archive_entry_mode(header),
             .uid = archive_entry_uid(header),
             .gid = archive_entry_gid(header),
+            .size = content.size,
             .mtime = { archive_entry_mtime(header), archive_entry_mtime_nsec(header) },
             .fill = content_fill,
             .arg = &content,

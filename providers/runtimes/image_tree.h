@@ -21,7 +21,7 @@ struct tree_entry {
     const char *path;
     const char *target; /* of a symbolic link, or of a hard one, whose mode has no type */
     mode_t mode;
-    int64_t uid, gid;
+    int64_t uid, gid, size;
     struct timespec mtime;
     /* A regular file is the one at this path, on the same file system, or else what fill writes. */
     const char *staged;

@@ -115,6 +115,7 @@ void rig_write(const char *name, GBytes *data)
     g_autofree char *parent = g_path_get_dirname(rig_path(name));
 
     g_assert(g_mkdir_with_parents(parent, 0755) == 0);
+    unlink(rig_path(name));
     g_assert(g_file_set_contents_full(rig_path(name), g_bytes_get_data(data, NULL),
                                       (gssize)g_bytes_get_size(data), G_FILE_SET_CONTENTS_NONE,
                                       0644, NULL));
