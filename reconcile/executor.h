@@ -107,7 +107,7 @@ struct task {
     struct task *parent;
     char *owned_address;
     GArray *followers;
-    unsigned blockers, running_children, blinks;
+    unsigned place, blockers, running_children, blinks;
     int64_t blind_since_ms;
     bool started, queued, skipped, halting;
     struct step pending;
@@ -159,3 +159,22 @@ bool executor_run(struct executor *executor, struct error *err);
 void executor_interrupt(struct executor *executor, enum interruption level);
 /* In the order added, children included. */
 const GPtrArray *executor_tasks(const struct executor *executor);
+
+/*
+ * For a process that lives on, in place of executor_run(). Tasks run from the loop, and are freed
+ * as they end, so they can have no children and no order. Removed records are swept.
+ *
+ * A failed commit rolls back what was proposed, and is tried again until it succeeds. Steps never
+ * propose, and never see a proposal that is not committed.
+ */
+
+/* Hears of each commit, even of nothing, before the sweep. `failure` is NULL if it succeeded. */
+typedef void (*commit_fn)(void *arg, const struct error *failure);
+
+void executor_serve(struct executor *executor, commit_fn committed, void *arg);
+/* Asks for a commit from the loop, which all that changes until then shares. */
+void executor_commit_soon(struct executor *executor);
+/* Commits now, so that no proposal is left either way. Not from a step or a commit_fn. */
+bool executor_commit(struct executor *executor, struct error *err);
+/* Cuts a step_wait() short. Accepts NULL. */
+void task_wake(struct task *task);

@@ -59,3 +59,8 @@ struct journal_ops {
 
 /* Its location is a directory. */
 extern const struct journal_ops sqlite_journal_ops;
+/*
+ * The same for one process that commits often, and keeps every other out while it is open. Nothing
+ * is made before the first commit, and no lock need be taken.
+ */
+extern const struct journal_ops sqlite_resident_journal_ops;

@@ -6,12 +6,21 @@ struct shelf {
     GHashTable *by_key;
 };
 
+/* A proposed record as it was before. */
+struct undo {
+    struct record *record;
+    json_object *body;
+    bool stored, touched;
+};
+
 struct ledger {
     struct journal *journal;
     char *project;
     struct loop *loop;
     GPtrArray *shelves;
     GPtrArray *touched;
+    GPtrArray *removed; /* since the last sweep */
+    GPtrArray *undos;
     GArray *events;
     GStringChunk *texts; /* of the next commit */
     event_fn listener;
@@ -56,6 +65,29 @@ static struct shelf *shelf_find(const struct ledger *ledger, const char *name)
     return NULL;
 }
 
+static json_object *record_to_json(const struct record *record)
+{
+    json_object *body = members_to_json(record_members, record);
+
+    json_set(body, "data", members_to_json(record->type->members, record));
+    return body;
+}
+
+static void record_from_json(struct record *record, const json_object *body)
+{
+    members_from_json(record_members, record, body);
+    members_from_json(record->type->members, record, json_get(body, "data"));
+}
+
+static void undo_free(void *pointer)
+{
+    struct undo *undo = pointer;
+
+    undo->record->proposed = false;
+    json_object_put(undo->body);
+    g_free(undo);
+}
+
 static bool row_load(void *arg, const struct row *row, struct error *err)
 {
     const struct shelf *shelf = shelf_find(arg, row->type);
@@ -69,8 +101,7 @@ static bool row_load(void *arg, const struct row *row, struct error *err)
                          row->type);
     record = ledger_get(arg, shelf->type, row->key, row->address);
     record->stored = true;
-    members_from_json(record_members, record, body);
-    members_from_json(shelf->type->members, record, json_get(body, "data"));
+    record_from_json(record, body);
     return true;
 }
 
@@ -86,6 +117,8 @@ struct ledger *ledger_load(struct journal *journal, const char *project,
         .loop = loop,
         .shelves = g_ptr_array_new_with_free_func(shelf_free),
         .touched = g_ptr_array_new(),
+        .removed = g_ptr_array_new(),
+        .undos = g_ptr_array_new_with_free_func(undo_free),
         .events = g_array_new(false, false, sizeof(struct event)),
         .texts = g_string_chunk_new(4096),
     };
@@ -104,6 +137,8 @@ void ledger_free(struct ledger *ledger)
 {
     if (!ledger)
         return;
+    g_ptr_array_unref(ledger->undos);
+    g_ptr_array_unref(ledger->removed);
     g_ptr_array_unref(ledger->shelves);
     g_ptr_array_unref(ledger->touched);
     g_array_unref(ledger->events);
@@ -131,6 +166,7 @@ void *ledger_get(struct ledger *ledger, const struct record_type *type, const ch
     record->type = type;
     record->key = g_strdup(key);
     record->address = g_strdup(address);
+    record->place = shelf->records->len;
     g_ptr_array_add(shelf->records, record);
     g_hash_table_replace(shelf->by_key, record->key, record);
     return record;
@@ -186,6 +222,8 @@ void ledger_remove(struct ledger *ledger, struct record *record)
 {
     if (record->stored)
         ledger_touch(ledger, record);
+    if (!record->removed)
+        g_ptr_array_add(ledger->removed, record);
     record->removed = true;
 }
 
@@ -197,9 +235,8 @@ void ledger_listen(struct ledger *ledger, event_fn listener, void *arg)
 
 static const char *record_body(struct ledger *ledger, const struct record *record)
 {
-    g_autoptr(json_object) body = members_to_json(record_members, record);
+    g_autoptr(json_object) body = record_to_json(record);
 
-    json_set(body, "data", members_to_json(record->type->members, record));
     return text_keep(ledger, json_text(body));
 }
 
@@ -207,7 +244,7 @@ bool ledger_commit(struct ledger *ledger, struct error *err)
 {
     g_autoptr(GArray) rows = g_array_new(false, false, sizeof(struct row));
 
-    if (!ledger->touched->len && !ledger->events->len)
+    if (!ledger_changed(ledger))
         return true;
     EACH(const struct record, record, ledger->touched) {
         struct row row = { record->type->name, record->key, record->address,
@@ -215,8 +252,13 @@ bool ledger_commit(struct ledger *ledger, struct error *err)
 
         g_array_append_val(rows, row);
     }
-    if (!ledger->journal->ops->commit(ledger->journal, ledger->project, rows, ledger->events, err))
+    if (!ledger->journal->ops->commit(ledger->journal, ledger->project, rows, ledger->events,
+                                      err)) {
+        if (!ledger->events->len)
+            g_string_chunk_clear(ledger->texts);
         return false;
+    }
+    g_ptr_array_set_size(ledger->undos, 0);
     EACH(struct record, record, ledger->touched)
         record->touched = false;
     for (guint i = 0; ledger->listener && i < ledger->events->len; i++)
@@ -225,4 +267,75 @@ bool ledger_commit(struct ledger *ledger, struct error *err)
     g_array_set_size(ledger->events, 0);
     g_string_chunk_clear(ledger->texts);
     return true;
+}
+
+bool ledger_changed(const struct ledger *ledger)
+{
+    return ledger->touched->len || ledger->events->len;
+}
+
+void ledger_propose(struct ledger *ledger, struct record *record)
+{
+    struct undo undo = { record, NULL, record->stored, record->touched };
+
+    g_assert(!record->removed && !record->address);
+    if (record->proposed)
+        return;
+    undo.body = record->stored ? record_to_json(record) : NULL;
+    record->proposed = true;
+    g_ptr_array_add(ledger->undos, g_memdup2(&undo, sizeof undo));
+    ledger_touch(ledger, record);
+}
+
+static void undo_apply(struct ledger *ledger, const struct undo *undo)
+{
+    struct record *record = undo->record;
+
+    record->stored = undo->stored;
+    record->touched = undo->touched;
+    if (!undo->stored) {
+        ledger_remove(ledger, record);
+        return;
+    }
+    record_from_json(record, undo->body);
+    if (record->removed)
+        g_ptr_array_remove_fast(ledger->removed, record);
+    record->removed = false;
+    g_hash_table_replace(shelf_find(ledger, record->type->name)->by_key, record->key, record);
+}
+
+void ledger_rollback(struct ledger *ledger)
+{
+    guint kept = 0;
+
+    EACH(const struct undo, undo, ledger->undos)
+        undo_apply(ledger, undo);
+    g_ptr_array_set_size(ledger->undos, 0);
+    EACH(struct record, record, ledger->touched)
+        if (record->touched)
+            ledger->touched->pdata[kept++] = record;
+    g_ptr_array_set_size(ledger->touched, (gint)kept);
+}
+
+static void shelf_drop(struct shelf *shelf, struct record *record)
+{
+    struct record *last = shelf->records->pdata[shelf->records->len - 1];
+
+    if (g_hash_table_lookup(shelf->by_key, record->key) == record)
+        g_hash_table_remove(shelf->by_key, record->key);
+    last->place = record->place;
+    g_ptr_array_remove_index_fast(shelf->records, record->place);
+}
+
+void ledger_sweep(struct ledger *ledger)
+{
+    guint kept = 0;
+
+    EACH(struct record, record, ledger->removed) {
+        if (record->touched)
+            ledger->removed->pdata[kept++] = record;
+        else
+            shelf_drop(shelf_find(ledger, record->type->name), record);
+    }
+    g_ptr_array_set_size(ledger->removed, (gint)kept);
 }

@@ -3,7 +3,7 @@
  *
  * A record is a struct that begins with a struct record, stored by its type's table of members.
  * Only records that were touched are written, so a ledger that is never committed changes nothing.
- * A record's memory lasts as long as the ledger, even once it is removed.
+ * A record's memory lasts as long as the ledger, even once it is removed, unless that is swept.
  */
 #pragma once
 
@@ -31,6 +31,8 @@ struct record {
     bool stored;   /* in the journal, or will be at the next commit */
     bool removed;
     bool touched;
+    bool proposed;
+    unsigned place; /* in ledger_list() */
 };
 
 /* Types end in NULL. A record of another type is refused, since a newer program wrote it. */
@@ -59,4 +61,16 @@ void ledger_note(struct ledger *ledger, const char *address, const char *from, c
 
 /* The listener hears each event once it is durable. */
 void ledger_listen(struct ledger *ledger, event_fn listener, void *arg);
+/* A failure leaves every change for the next commit. */
 bool ledger_commit(struct ledger *ledger, struct error *err);
+
+/* For a process that outlives its records, and a failed commit. */
+
+/* Whether there is anything to commit. */
+bool ledger_changed(const struct ledger *ledger);
+/* Before a change that must not happen unless the next commit succeeds. It touches the record. */
+void ledger_propose(struct ledger *ledger, struct record *record);
+/* Puts each proposed record back as it was. One that was never stored is removed. */
+void ledger_rollback(struct ledger *ledger);
+/* Frees the removed records that the journal no longer has. ledger_list() loses its order. */
+void ledger_sweep(struct ledger *ledger);

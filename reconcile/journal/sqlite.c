@@ -2,7 +2,8 @@
  * sqlite.c - the journal as one SQLite file, with a lock file for each project.
  *
  * The file uses a rollback journal, not a write-ahead log: homes are often on NFS, where the log's
- * shared memory does not work, and reading must go on working when the disk is full.
+ * shared memory does not work, and reading must go on working when the disk is full. A resident
+ * journal has no other reader, so it can have the log without the shared memory: one sync a commit.
  */
 #include "reconcile/journal/journal.h"
 
@@ -17,6 +18,8 @@
 
 #define APPLICATION_ID 0x67707276 /* "gprv" */
 #define BUSY_MS 30000
+#define RESIDENT_BUSY_MS 1000
+#define RESERVE_BYTES (2 << 20)
 
 /* Entry n takes format n to n + 1. Released entries never change. */
 static const char *const migrations[] = {
@@ -30,18 +33,43 @@ static const char *const migrations[] = {
 
 #define FORMAT ((int64_t)G_N_ELEMENTS(migrations))
 
+enum statement {
+    STATEMENT_BEGIN,
+    STATEMENT_PUT,
+    STATEMENT_DROP,
+    STATEMENT_COMMIT,
+    STATEMENT_COUNT,
+};
+
+static const char *const statement_texts[STATEMENT_COUNT] = {
+    [STATEMENT_BEGIN] = "BEGIN IMMEDIATE",
+    [STATEMENT_PUT] = ("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (project,"
+                       " type, key) DO UPDATE SET address = ?4, body = ?5, checksum = ?6"),
+    [STATEMENT_DROP] = "DELETE FROM records WHERE project = ?1 AND type = ?2 AND key = ?3",
+    [STATEMENT_COMMIT] = "COMMIT",
+};
+
 struct store {
     struct journal journal;
     sqlite3 *db;
     char *directory;
     char *path;
     int lock_fd;
+    bool resident;
+    bool unmade; /* there is no file yet */
+    sqlite3_stmt *statements[STATEMENT_COUNT];
 };
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(sqlite3_stmt, sqlite3_finalize)
 
 static bool store_damaged(const struct store *store, const char *cause, struct error *err)
 {
+    if (store->resident)
+        return error_set(err, ERR_FAILED,
+                         "the journal %s is damaged (%s) and was left as it is. Restore it from a "
+                         "backup, or move it and its -wal file aside: the sandboxes that it knew "
+                         "are then kept, and listed as quarantined",
+                         store->path, cause);
     return error_set(err, ERR_FAILED,
                      "the journal %s is damaged (%s) and was left as it is. Restore it from a "
                      "backup, or move it aside and run `gpuprov apply --adopt` to rebuild it from "
@@ -113,6 +141,15 @@ static bool store_write(struct store *store, sqlite3_stmt *statement, int first,
     return done;
 }
 
+/* The same for a statement that is prepared only once. */
+static bool store_run(struct store *store, enum statement which, const char *const *texts,
+                      int count, struct error *err)
+{
+    if (!store->statements[which])
+        store->statements[which] = store_prepare(store, statement_texts[which], NULL, err);
+    return store_write(store, store->statements[which], 1, texts, count, err);
+}
+
 static bool store_number(struct store *store, const char *sql, const char *project, int64_t *number,
                          struct error *err)
 {
@@ -126,7 +163,7 @@ static bool store_number(struct store *store, const char *sql, const char *proje
 
 static bool store_end(struct store *store, bool good, struct error *err)
 {
-    if (good && store_exec(store, "COMMIT", err))
+    if (good && store_run(store, STATEMENT_COMMIT, NULL, 0, err))
         return true;
     sqlite3_exec(store->db, "ROLLBACK", NULL, NULL, NULL);
     return false;
@@ -137,7 +174,7 @@ static bool store_migrate(struct store *store, struct error *err)
     g_autofree char *stamp = g_strdup_printf("PRAGMA application_id = %d; PRAGMA user_version = %d",
                                              APPLICATION_ID, (int)FORMAT);
     int64_t format = 0;
-    bool good = store_exec(store, "BEGIN IMMEDIATE", err) &&
+    bool good = store_run(store, STATEMENT_BEGIN, NULL, 0, err) &&
                 store_number(store, "PRAGMA user_version", NULL, &format, err);
 
     while (good && format < FORMAT)
@@ -149,8 +186,16 @@ static bool store_connect(struct store *store, const char *path, struct error *e
 {
     if (sqlite3_open_v2(path, &store->db, SQLITE_OPEN_READWRITE, NULL) != SQLITE_OK)
         return store_failed(store, err);
-    sqlite3_busy_timeout(store->db, BUSY_MS);
-    return store_exec(store, "PRAGMA synchronous = EXTRA", err);
+    sqlite3_busy_timeout(store->db, store->resident ? RESIDENT_BUSY_MS : BUSY_MS);
+    return (!store->resident || store_exec(store, "PRAGMA locking_mode = EXCLUSIVE", err)) &&
+           store_exec(store, "PRAGMA synchronous = EXTRA", err);
+}
+
+static void store_disconnect(struct store *store)
+{
+    for (int i = 0; i < STATEMENT_COUNT; i++)
+        sqlite3_finalize(g_steal_pointer(&store->statements[i]));
+    sqlite3_close(g_steal_pointer(&store->db));
 }
 
 /* The journal appears whole, so an empty file under its name is damage and never a new start. */
@@ -167,7 +212,7 @@ static bool store_create(struct store *store, struct error *err)
         return error_errno(err, "cannot make the journal %s", store->path);
     close(fd);
     good = store_connect(store, draft, err) && store_migrate(store, err);
-    sqlite3_close(g_steal_pointer(&store->db));
+    store_disconnect(store);
     if (good && link(draft, store->path) != 0 && errno != EEXIST)
         good = error_errno(err, "cannot make the journal %s", store->path);
     unlink(draft);
@@ -211,34 +256,80 @@ static void store_close(struct journal *journal)
 {
     struct store *store = (struct store *)journal;
 
-    sqlite3_close(store->db);
+    store_disconnect(store);
     store_unlock(journal);
     g_free(store->directory);
     g_free(store->path);
     g_free(store);
 }
 
-static struct journal *store_open(const char *location, bool create, struct error *err)
+/* Where the disk has the room now, so that a delete can still be admitted once it is full. */
+static void store_reserve(struct store *store, int pointer)
+{
+    sqlite3_file *file = NULL;
+    sqlite3_int64 size = RESERVE_BYTES;
+    int chunk = RESERVE_BYTES;
+
+    if (sqlite3_file_control(store->db, "main", pointer, &file) != SQLITE_OK || !file->pMethods)
+        return;
+    file->pMethods->xFileControl(file, SQLITE_FCNTL_CHUNK_SIZE, &chunk);
+    file->pMethods->xFileControl(file, SQLITE_FCNTL_SIZE_HINT, &size);
+}
+
+static bool store_reside(struct store *store, struct error *err)
+{
+    if (!store_exec(store,
+                    "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256;"
+                    " PRAGMA cache_size = -512; BEGIN IMMEDIATE; COMMIT",
+                    err))
+        return false;
+    store_reserve(store, SQLITE_FCNTL_FILE_POINTER);
+    store_reserve(store, SQLITE_FCNTL_JOURNAL_POINTER);
+    return true;
+}
+
+static bool store_attach(struct store *store, struct error *err)
+{
+    store_disconnect(store);
+    if ((store->unmade && !store_create(store, err)) || !store_connect(store, store->path, err) ||
+        !store_verify(store, err) || (store->resident && !store_reside(store, err)))
+        return false;
+    store->unmade = false;
+    return true;
+}
+
+static struct journal *store_new(const struct journal_ops *ops, const char *location, bool create,
+                                 struct error *err)
 {
     struct store *store = g_new(struct store, 1);
-    bool missing, good;
+    bool good;
 
     *store = (struct store){
-        .journal.ops = &sqlite_journal_ops,
+        .journal.ops = ops,
         .directory = g_strdup(location),
         .path = g_build_filename(location, "journal.db", NULL),
         .lock_fd = -1,
+        .resident = ops == &sqlite_resident_journal_ops,
     };
-    missing = access(store->path, F_OK) != 0 && errno == ENOENT;
-    if (missing && !create)
+    store->unmade = access(store->path, F_OK) != 0 && errno == ENOENT;
+    if (store->unmade && !create)
         good = store_connect(store, ":memory:", err) && store_migrate(store, err);
     else
-        good = (!missing || store_create(store, err)) && store_connect(store, store->path, err) &&
-               store_verify(store, err);
+        good = store_attach(store, err);
     if (good)
         return &store->journal;
     store_close(&store->journal);
     return NULL;
+}
+
+static struct journal *store_open(const char *location, bool create, struct error *err)
+{
+    return store_new(&sqlite_journal_ops, location, create, err);
+}
+
+static struct journal *store_open_resident(const char *location, bool create, struct error *err)
+{
+    return store_new(&sqlite_resident_journal_ops, location, false, err);
 }
 
 static bool store_projects(struct journal *journal, bool prefer_live, GPtrArray *names,
@@ -316,20 +407,13 @@ static bool store_load(struct journal *journal, const char *project, row_fn visi
 static bool store_put_rows(struct store *store, const char *project, const GArray *rows,
                            struct error *err)
 {
-    g_autoptr(sqlite3_stmt) put =
-        store_prepare(store,
-                      "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (project,"
-                      " type, key) DO UPDATE SET address = ?4, body = ?5, checksum = ?6",
-                      project, err);
-    g_autoptr(sqlite3_stmt) drop = store_prepare(
-        store, "DELETE FROM records WHERE project = ?1 AND type = ?2 AND key = ?3", project, err);
-
     for (guint i = 0; i < rows->len; i++) {
         const struct row *row = &g_array_index(rows, struct row, i);
         g_autofree char *checksum = row_checksum(project, row);
-        const char *texts[] = { row->type, row->key, row->address, row->body, checksum };
+        const char *texts[] = { project, row->type, row->key, row->address, row->body, checksum };
 
-        if (!store_write(store, row->body ? put : drop, 2, texts, row->body ? 5 : 2, err))
+        if (!store_run(store, row->body ? STATEMENT_PUT : STATEMENT_DROP, texts, row->body ? 6 : 3,
+                       err))
             return false;
     }
     return true;
@@ -366,11 +450,13 @@ static bool store_commit(struct journal *journal, const char *project, const GAr
 {
     struct store *store = (struct store *)journal;
 
-    g_assert(store->lock_fd >= 0);
+    g_assert(store->resident || store->lock_fd >= 0);
+    if (store->resident && store->unmade && !store_attach(store, err))
+        return false;
     return store_end(store,
-                     store_exec(store, "BEGIN IMMEDIATE", err) &&
+                     store_run(store, STATEMENT_BEGIN, NULL, 0, err) &&
                          store_put_rows(store, project, rows, err) &&
-                         store_put_events(store, project, events, err),
+                         (!events->len || store_put_events(store, project, events, err)),
                      err);
 }
 
@@ -395,6 +481,17 @@ static bool store_events(struct journal *journal, const char *project, int64_t a
 
 const struct journal_ops sqlite_journal_ops = {
     .open = store_open,
+    .close = store_close,
+    .projects = store_projects,
+    .lock = store_lock,
+    .unlock = store_unlock,
+    .load = store_load,
+    .commit = store_commit,
+    .events = store_events,
+};
+
+const struct journal_ops sqlite_resident_journal_ops = {
+    .open = store_open_resident,
     .close = store_close,
     .projects = store_projects,
     .lock = store_lock,

@@ -14,7 +14,10 @@
 /* Every seam is passed in. manager_open() fills them with the real things. */
 struct manager_options;
 
-/* On the real runtimes and journal, in the site's directory. `work` is the node's. NULL and err. */
+/*
+ * On the real runtimes and journal, in the site's directory. `work` is the node's. NULL and err.
+ * Nothing is made on disk until a call changes something.
+ */
 struct manager *manager_open(const struct site *site, const char *work, struct error *err);
 struct manager *manager_new(const struct manager_options *options, struct error *err);
 /* From now on, calls that would change anything are UNAVAILABLE. Settles within a bound. */
