@@ -40,13 +40,11 @@ static int rule_add(scmp_filter_ctx context, const struct syscall_rule *rule)
 }
 
 /* For this processor's own calling convention. A call by any other ends the process. */
-static bool filter_compile(struct sock_fprog *filter, struct error *err)
+static int filter_export(int fd)
 {
     g_autoptr(GArray) rules = confine_rules();
     scmp_filter_ctx context = seccomp_init(SCMP_ACT_ERRNO(ENOSYS));
-    AUTO_FD fd = memfd_create("filter", MFD_CLOEXEC);
     int failure = seccomp_attr_set(context, SCMP_FLTATR_CTL_OPTIMIZE, OPTIMIZE_TREE);
-    off_t bytes;
 
     if (!failure)
         failure = seccomp_attr_set(context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS);
@@ -55,8 +53,21 @@ static bool filter_compile(struct sock_fprog *filter, struct error *err)
     if (!failure)
         failure = seccomp_export_bpf(context, fd);
     seccomp_release(context);
-    if (failure)
-        return error_set(err, ERR_FAILED, "cannot compile the filter: %s", g_strerror(-failure));
+    return failure;
+}
+
+/* In a child: each init would tidy the heap that this leaves, and so own a copy of it. */
+static bool filter_compile(struct sock_fprog *filter, struct error *err)
+{
+    AUTO_FD fd = memfd_create("filter", MFD_CLOEXEC);
+    pid_t child = fork();
+    off_t bytes;
+    int status;
+
+    if (child == 0)
+        _exit(filter_export(fd) != 0);
+    if (child < 0 || waitpid(child, &status, 0) != child || status != 0)
+        return error_set(err, ERR_FAILED, "cannot compile the filter of system calls");
     bytes = lseek(fd, 0, SEEK_CUR);
     filter->len = bytes / sizeof *filter->filter;
     filter->filter = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0);
@@ -168,12 +179,12 @@ bool spawner_serve(const char *directory, const struct init_ops *ops, struct err
     struct sock_fprog filter;
 
     descriptors_close_from(STDERR_FILENO + 1);
-    signal(SIGCHLD, SIG_IGN);
     umask(022);
     if (chdir(directory) != 0)
         return error_errno(err, "%s", directory);
     if (!filter_compile(&filter, err))
         return false;
+    signal(SIGCHLD, SIG_IGN);
     for (;;) {
         AUTO_MESSAGE start = { 0 };
 
