@@ -250,7 +250,9 @@ bool storage_mount(const struct layer *layer, struct error *err)
     if (!directory_make(STORAGE_ROOT, 0700, NULL, err))
         return false;
     if (layer->in_place)
-        return mount(fd_path(lower, "").text, STORAGE_ROOT, NULL, MS_BIND, NULL) == 0 ||
+        return (mount(fd_path(lower, "").text, STORAGE_ROOT, NULL, MS_BIND, NULL) == 0 &&
+                mount(NULL, STORAGE_ROOT, NULL, MS_REMOUNT | MS_BIND | MS_NOSUID | MS_NODEV,
+                      NULL) == 0) ||
                error_errno(err, "cannot mount %s", layer->lower);
     return (!layer->disk || disk_mount(layer, err)) && overlay_mount(layer, lower, err);
 }
@@ -266,10 +268,13 @@ static bool directory_sync(void *path, struct error *err)
 bool storage_save(struct error *err)
 {
     char here[] = ".";
+    struct error unused;
 
     if (!storage_remove_now("upper.new", err) || !tree_copy("disk/upper", "upper.new", err) ||
-        !directory_make("upper", 0755, NULL, err) || !directory_sync(here, err))
+        !directory_make("upper", 0755, NULL, err) || !directory_sync(here, err)) {
+        storage_remove_now("upper.new", &unused);
         return false;
+    }
     if (renameat2(AT_FDCWD, "upper.new", AT_FDCWD, "upper", RENAME_EXCHANGE) != 0)
         return error_errno(err, "cannot replace the sandbox's files");
     return directory_sync(here, err) && storage_remove_now("upper.new", err);

@@ -77,6 +77,7 @@ static void operation_begin(struct native_box *box)
     box->operation = future_new(site_of(box)->loop);
     box->deadline_ms = loop_now_ms(site_of(box)->loop) + PATIENCE_MS;
     box->tries = 0;
+    box->destroying = false;
 }
 
 static void step_due(void *arg)
@@ -114,13 +115,22 @@ static int lock_open(const struct native_box *box, int flags)
     return open(path, flags | O_CLOEXEC, 0600);
 }
 
-static bool lock_take(int lock, struct error *err)
+static bool lock_take(const struct native_box *box, int lock, struct error *err)
 {
+    g_autofree char *path = NULL;
+    g_autofree char *why = NULL;
+
     if (lock < 0)
         return error_errno(err, "cannot lock the sandbox");
-    return flock(lock, LOCK_EX | LOCK_NB) == 0 ||
-           error_set(err, ERR_BUSY,
-                     "the sandbox is still ending, or saving its files to a disk that may be full");
+    if (flock(lock, LOCK_EX | LOCK_NB) == 0)
+        return true;
+    path = box_path(site_of(box), box->base.uid, UNSAVED_FILE);
+    if (!box->destroying && g_file_get_contents(path, &why, NULL, NULL))
+        return error_set(err, ERR_TRANSIENT,
+                         "the sandbox's files are only in memory, and saving them will be tried "
+                         "again: %s",
+                         why);
+    return error_set(err, ERR_BUSY, "the sandbox is still ending");
 }
 
 static bool ids_map(const struct native_box *box, struct error *err)
@@ -197,7 +207,7 @@ static bool start_prepare(struct native_box *box, struct message *start, struct 
     if (!file_make_directory(directory, err))
         return false;
     start->fds[START_FD_LOCK] = lock_open(box, O_RDONLY | O_CREAT);
-    if (!lock_take(start->fds[START_FD_LOCK], err))
+    if (!lock_take(box, start->fds[START_FD_LOCK], err))
         return false;
     start->fds[START_FD_PLAN] = plan_write(&box->base, box->config, err);
     if (start->fds[START_FD_PLAN] < 0 ||
@@ -271,7 +281,7 @@ static void remains_clear(struct native_box *box)
     struct error err = { 0 };
     AUTO_FD lock = lock_open(box, O_RDONLY);
 
-    if (((lock >= 0 || errno != ENOENT) && !lock_take(lock, &err)) ||
+    if (((lock >= 0 || errno != ENOENT) && !lock_take(box, lock, &err)) ||
         !cgroup_remove(native_of(box)->cgroups, box->base.uid, &err)) {
         step_failed(box, remains_clear, &err);
         return;

@@ -13,6 +13,8 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -111,9 +113,12 @@ static void files_save(const struct birth *birth)
 {
     struct error err = { 0 };
 
-    while (!discarded(birth) && !storage_save(&err))
+    while (!discarded(birth) && !storage_save(&err)) {
+        g_file_set_contents(UNSAVED_FILE, err.text, -1, NULL);
         for (int ms = 0; ms < SAVE_PAUSE_MS && !discarded(birth); ms += DISCARD_POLL_MS)
             g_usleep(DISCARD_POLL_MS * G_TIME_SPAN_MILLISECOND);
+        unlink(UNSAVED_FILE);
+    }
 }
 
 static bool saver_run(struct birth *birth, struct error *err)
@@ -165,13 +170,26 @@ static void start_serve(const struct message *start, const struct init_ops *ops,
 
     if (child > 0)
         return;
-    if (child < 0)
+    if (child < 0 && birthplace(&birth) >= 0 && errno != ENOSPC)
+        error_errno(&err, "cannot start the sandbox in its cgroup");
+    else if (child < 0)
         namespaces_refused(&err);
     else if (child_run(&birth, start->fds[START_FD_PLAN], &err))
         _exit(EXIT_SUCCESS);
     message_send_error(birth.link, &err);
     if (child == 0)
         _exit(EXIT_FAILURE);
+}
+
+/* The agent hears nothing else from it, so a failure is the answer to the first request. */
+static bool first_refuse(const struct error *err)
+{
+    AUTO_MESSAGE start = { 0 };
+    struct error unused;
+
+    if (message_receive(STDIN_FILENO, &start, &unused) && start.fd_count)
+        message_send_error(start.fds[START_FD_LINK], err);
+    return false;
 }
 
 bool spawner_serve(const char *directory, const struct init_ops *ops, struct error *err)
@@ -183,7 +201,8 @@ bool spawner_serve(const char *directory, const struct init_ops *ops, struct err
     if (chdir(directory) != 0)
         return error_errno(err, "%s", directory);
     if (!filter_compile(&filter, err))
-        return false;
+        return first_refuse(err);
+    prctl(PR_SET_NAME, "gpuprov-spawner");
     signal(SIGCHLD, SIG_IGN);
     for (;;) {
         AUTO_MESSAGE start = { 0 };
@@ -195,7 +214,32 @@ bool spawner_serve(const char *directory, const struct init_ops *ops, struct err
     }
 }
 
+/*
+ * An image can have a command run /proc/self/exe, and so get hold of this program's file. An
+ * ordinary user's box may own that, so the spawner first becomes a sealed copy of itself.
+ */
+static bool program_seal(const char *directory, struct error *err)
+{
+    const int seals = F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL;
+    const char *argv[] = { "gpuprov-agent", "spawner", directory, NULL };
+    AUTO_FD program = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
+    AUTO_FD copy = -1;
+    struct stat status;
+
+    if (fstat(program, &status) != 0)
+        return error_errno(err, "cannot read this program");
+    if (geteuid() == 0 || fcntl(program, F_GET_SEALS) == seals)
+        return true;
+    copy = memfd_create("gpuprov-agent", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (sendfile(copy, program, NULL, status.st_size) == status.st_size &&
+        fcntl(copy, F_ADD_SEALS, seals) == 0)
+        fexecve(copy, (char **)argv, environ);
+    return error_errno(err, "cannot run a sealed copy of this program");
+}
+
 bool spawner_main(const char *directory, struct error *err)
 {
+    if (!program_seal(directory, err))
+        return first_refuse(err);
     return spawner_serve(directory, &native_init_ops, err);
 }

@@ -12,6 +12,8 @@
 #define CONTROL_SOCKET "control"
 /* Locked from before a start until nothing of it is left. If not empty, the files may be lost. */
 #define LOCK_FILE "lock"
+/* Why a saver, which holds the lock, has not yet saved the files. */
+#define UNSAVED_FILE "unsaved"
 
 enum message_kind {
     MESSAGE_END,    /* never sent: the other side has gone */
