@@ -12,6 +12,7 @@ nav:
   - sync.md
   - transfer.md
   - rdma.md
+  - sandbox-runtimes.md
   - sandbox-network.md
   - sandbox-gpus.md
   - safety.md
