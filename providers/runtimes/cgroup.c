@@ -347,10 +347,18 @@ static bool place_remove(const char *place, struct error *err)
     return true;
 }
 
+/* The record may have been removed with the site, so the places of today are looked at too. */
 bool cgroups_purge(struct cgroups *cgroups, struct error *err)
 {
     g_autoptr(GPtrArray) places = places_read(cgroups, err);
 
+    for (int which = 0; places && which < CONTROLLER_COUNT; which++) {
+        const char *home = hierarchy_of(cgroups, which)->home;
+        g_autofree char *place = home ? g_build_filename(home, cgroups->name, NULL) : NULL;
+
+        if (place && g_file_test(place, G_FILE_TEST_IS_DIR))
+            g_ptr_array_add(places, g_steal_pointer(&place));
+    }
     EACH(const char, place, places)
         if (!place_remove(place, err))
             return false;

@@ -92,7 +92,7 @@ static struct octets octets_parse(const char *text)
 {
     struct in6_addr address;
 
-    address_parse(text, &address);
+    address_from_text(text, &address);
     return octets_of(&address);
 }
 
@@ -364,7 +364,7 @@ static bool socket_open(int fd, enum door_socket which)
     struct in6_addr address;
     union endpoint endpoint;
 
-    address_parse(sockets[which].address, &address);
+    address_from_text(sockets[which].address, &address);
     endpoint = endpoint_of(&address, DOOR_PORT);
     if (which == DOOR_DNS)
         return bind(fd, &endpoint.any, sizeof endpoint) == 0;

@@ -74,7 +74,7 @@ struct in6_addr address_from_ipv4(uint32_t host_order)
     return (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), htonl(host_order) } };
 }
 
-bool address_parse(const char *text, struct in6_addr *address)
+bool address_from_text(const char *text, struct in6_addr *address)
 {
     *address = address_from_ipv4(0);
     return inet_pton(AF_INET, text, &address->s6_addr32[3]) == 1 ||
@@ -107,7 +107,7 @@ static bool range_parse(const char *text, struct range *range)
     int skipped = strchr(text, ':') ? 0 : MAPPED_BITS;
     gint64 bits;
 
-    if (g_strv_length(parts) != 2 || !address_parse(parts[0], &range->base) ||
+    if (g_strv_length(parts) != 2 || !address_from_text(parts[0], &range->base) ||
         !g_ascii_string_to_signed(parts[1], 10, 0, ADDRESS_BITS - skipped, &bits, NULL))
         return false;
     range->bits = skipped + (int)bits;

@@ -8,7 +8,7 @@
 #include "spec/sandbox.h"
 
 /* Every address is a struct in6_addr, and one of IPv4 is in its mapped form. */
-bool address_parse(const char *text, struct in6_addr *address);
+bool address_from_text(const char *text, struct in6_addr *address);
 struct in6_addr address_from_ipv4(uint32_t host_order);
 
 union endpoint {

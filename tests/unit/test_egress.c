@@ -68,7 +68,7 @@ static int udp_open(struct lab *lab, const char *host)
     struct in6_addr address;
     union endpoint server;
 
-    address_parse(host, &address);
+    address_from_text(host, &address);
     server = endpoint_of(&address, 53);
     ASSERT_INT(connect(fd, &server.any, sizeof server), 0);
     return fd;

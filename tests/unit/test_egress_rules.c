@@ -21,7 +21,7 @@ static enum permit permit(const char *text, const char *address, struct target t
         g_ptr_array_add(allow, &rule);
     rules =
         rules_new(&(struct network_spec){ text ? NETWORK_ALLOW : NETWORK_INTERNET, allow }, &err);
-    CU_ASSERT_FATAL(rules && address_parse(address, &target.address));
+    CU_ASSERT_FATAL(rules && address_from_text(address, &target.address));
     target.port = target.port ? target.port : 443;
     result = rules_permit(rules, &target);
     rules_free(rules);
