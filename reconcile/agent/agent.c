@@ -3,12 +3,15 @@
 #include <event2/event.h>
 #include <signal.h>
 #include <sys/utsname.h>
+#include <sys/wait.h>
 
 #include "base/file.h"
+#include "reconcile/agent/child.h"
 #include "reconcile/agent/command.h"
 #include "reconcile/agent/config.h"
 #include "reconcile/agent/home.h"
 #include "reconcile/agent/links.h"
+#include "reconcile/agent/sandboxes.h"
 #include "reconcile/agent/setup.h"
 
 static bool agent_hello(struct agent *agent, struct rpc_request *request, json_object *params,
@@ -17,6 +20,7 @@ static bool agent_hello(struct agent *agent, struct rpc_request *request, json_o
     json_object *result = json_object_new_object(), *setup = setup_describe(agent->home);
     struct utsname system;
 
+    sandboxes_follow_roles(agent->sandboxes);
     uname(&system);
     json_set_string(result, "version", GPUPROV_VERSION);
     json_set_string(result, "digest", agent->digest);
@@ -48,15 +52,45 @@ static const struct {
     { "link_tunnel", agent_link_tunnel },
 };
 
-static bool agent_dispatch(void *agent, struct rpc_request *request, const char *method,
-                           json_object *params, struct error *err)
+static bool agent_call(struct agent *agent, struct rpc_request *request, const char *method,
+                       json_object *params, struct error *err)
 {
+    AS_LOGIN(agent);
+
     for (size_t i = 0; i < G_N_ELEMENTS(methods); i++)
         if (str_equal(methods[i].name, method))
             return methods[i].run(agent, request, params, err);
     return error_set(err, ERR_INVALID,
                      "the node's agent has no call named \"%s\"; `gpuprov apply` upgrades it",
                      method);
+}
+
+static bool agent_dispatch(void *arg, struct rpc_request *request, const char *method,
+                           json_object *params, struct error *err)
+{
+    struct agent *agent = arg;
+
+    if (!g_str_has_prefix(method, SANDBOX_METHOD_PREFIX))
+        return agent_call(agent, request, method, params, err);
+    sandboxes_dispatch(agent->sandboxes, request, method + strlen(SANDBOX_METHOD_PREFIX), params);
+    return true;
+}
+
+struct agent *agent_pause_root(struct agent *agent)
+{
+    if (!agent->files_as_root)
+        return NULL;
+    agent->files_as_root = false;
+    account_own_files(agent->account);
+    return agent;
+}
+
+void agent_resume_root(struct agent **was_root)
+{
+    if (!*was_root)
+        return;
+    (*was_root)->files_as_root = true;
+    account_own_files(NULL);
 }
 
 char *agent_own_digest(struct error *err)
@@ -82,12 +116,33 @@ bool agent_can_work(const struct agent *agent, struct error *err)
     return file_make_directory(agent->work, err);
 }
 
+bool agent_keep_child(struct agent *agent, pid_t pid)
+{
+    if (pid > 0)
+        g_array_append_val(agent->children, pid);
+    return pid > 0;
+}
+
+static void children_reap(struct agent *agent)
+{
+    for (guint i = agent->children->len; i-- > 0;) {
+        pid_t pid = g_array_index(agent->children, pid_t, i);
+        int status;
+
+        if (waitpid(pid, &status, WNOHANG) != pid)
+            continue;
+        g_array_remove_index_fast(agent->children, i);
+        commands_reaped(agent, pid, child_status(status));
+        links_reaped(agent, pid, child_status(status));
+    }
+}
+
 static void agent_signalled(evutil_socket_t number, short what, void *arg)
 {
     struct agent *agent = arg;
 
     if (number == SIGCHLD)
-        commands_reap(agent);
+        children_reap(agent);
     else
         agent->ending = true;
 }
@@ -106,12 +161,14 @@ static bool agent_listen(struct agent *agent, struct error *err)
     if (server) {
         rpc_server_on_hangup(server, links_hung_up);
         links_resume(agent);
+        agent->sandboxes = sandboxes_new(agent);
         while (!agent->ending)
             loop_turn(agent->loop);
+        sandboxes_drain(agent->sandboxes);
         rpc_server_free(server);
+        sandboxes_free(agent->sandboxes);
         links_forget(agent);
     }
-    commands_forget(agent);
     for (size_t i = 0; i < G_N_ELEMENTS(signals); i++)
         event_free(signals[i]);
     return agent->ending;
@@ -131,7 +188,8 @@ bool agent_serve(const char *home, const struct account *account, struct error *
     AUTO(loop) loop = loop_new();
     g_autofree char *work = home_path(home, HOME_WORK);
     g_autofree char *digest = agent_own_digest(err);
-    struct agent agent = { loop, home, account, work, digest };
+    g_autoptr(GArray) children = g_array_new(false, false, sizeof(pid_t));
+    struct agent agent = { loop, home, account, work, digest, .children = children };
     bool served;
 
     descriptors_allow_most();

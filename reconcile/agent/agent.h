@@ -3,6 +3,7 @@
  *
  * 1. All that matters is on disk, so an agent can be killed and started again at any instant.
  * 2. No call waits inside its function. It keeps the request, and answers from the loop.
+ * 3. It reaps only the children that it keeps. Sandboxes' runtimes reap their own.
  */
 #pragma once
 
@@ -20,8 +21,21 @@ struct agent {
     char **env;                /* what the user's commands get */
     GQueue commands;
     GHashTable *links; /* by name */
+    GArray *children;  /* of pid_t */
+    struct sandboxes *sandboxes;
+    bool files_as_root; /* the loop turns so, for the sandboxes' sake */
     bool ending;
 };
+
+/* Until the end of the scope, a root agent opens and makes files as the login. */
+#define AS_LOGIN(whose)                                                                            \
+    __attribute__((cleanup(agent_resume_root), unused)) struct agent *was_root =                   \
+        agent_pause_root(whose)
+struct agent *agent_pause_root(struct agent *agent);
+void agent_resume_root(struct agent **was_root);
+
+/* Takes a child, to reap it when it ends. False for a pid of -1. */
+bool agent_keep_child(struct agent *agent, pid_t pid);
 
 /* Serves until SIGTERM. */
 bool agent_serve(const char *home, const struct account *account, struct error *err);

@@ -26,7 +26,5 @@ void command_pause(struct command *command, bool paused);
 /* Signals its process group. No handler is called again, and it is no longer the caller's. */
 void command_abandon(struct command *command, int signal_number);
 
-/* On SIGCHLD. */
-void commands_reap(struct agent *agent);
-/* When the agent ends, and all have been abandoned. */
-void commands_forget(struct agent *agent);
+/* A child of the agent's has ended, which may be a command. */
+void commands_reaped(struct agent *agent, pid_t pid, int status);

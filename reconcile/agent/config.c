@@ -9,6 +9,7 @@
 
 #include "reconcile/agent/gpus.h"
 #include "reconcile/agent/home.h"
+#include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/peers.h"
 
 /* Linux refuses to start a program with a longer variable, and by default with 2 MiB in all. */
@@ -76,6 +77,8 @@ char **config_environment(const json_object *config, const char *home, char **ba
             variable_set(variables, name, g_strdup(json_object_get_string(value)));
     }
     variable_set(variables, "GPUPROV_LINKS", home_path(home, HOME_LINKS));
+    variable_set(variables, HOME_API_VARIABLE, home_path(home, HOME_API));
+    variable_set(variables, "GPUPROV_AGENT_PROGRAM", lifecycle_program());
     if (config)
         cluster_variables_set(variables, config, home);
     g_tree_foreach(variables, variable_collect, collected);
@@ -144,6 +147,7 @@ static bool config_check(const struct agent *agent, const json_object *config, s
 static void config_store(struct agent *agent, struct rpc_request *request, json_object *config,
                          json_object *gpus, const char *fault)
 {
+    AS_LOGIN(agent);
     struct error err = { 0 };
     bool stored;
 

@@ -23,7 +23,12 @@
 #define HOME_SETUP_STATUS "setup.status"
 #define HOME_SETUP_LOG "setup.log"
 #define HOME_SETUP_OLDER_LOG "setup.log.1"
+#define HOME_SANDBOXES "sandboxes"
+#define HOME_API "api.sock"
+#define HOME_ROLES "roles"
 
+/* The path of HOME_API, for the user's commands and shells. */
+#define HOME_API_VARIABLE "GPUPROV_SANDBOX_SOCKET"
 /* Carried by every process that the agent starts, so that strays can be recognised. */
 #define HOME_VARIABLE "GPUPROV_AGENT_DIRECTORY"
 

@@ -170,7 +170,7 @@ static bool keeper_lock(int status)
     return locked;
 }
 
-bool keeper_start(const struct agent *agent, struct error *err)
+bool keeper_start(struct agent *agent, struct error *err)
 {
     g_autofree char *path = home_path(agent->home, HOME_SETUP_STATUS);
     AUTO_FD status = open(path, O_WRONLY | O_CLOEXEC);
@@ -197,5 +197,5 @@ bool keeper_start(const struct agent *agent, struct error *err)
     close(ends[1]);
     TEMP_FAILURE_RETRY(poll(&(struct pollfd){ ends[0], POLLIN }, 1, SECONDS(30)));
     close(ends[0]);
-    return pid > 0;
+    return agent_keep_child(agent, pid);
 }

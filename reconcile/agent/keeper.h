@@ -13,4 +13,4 @@
 #define KEEPER_NO_STATUS "   \n"
 
 /* The script and a blank status are in place. It returns once the lock is held. */
-bool keeper_start(const struct agent *agent, struct error *err);
+bool keeper_start(struct agent *agent, struct error *err);

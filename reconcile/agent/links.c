@@ -84,7 +84,7 @@ static bool link_spawn(struct link *link, struct error *err)
     if (link->worker)
         return true;
     link->pid = worker_spawn("/proc/self/exe", agent->work, env, agent->account, &fd, err);
-    if (link->pid < 0)
+    if (!agent_keep_child(link->agent, link->pid))
         return false;
     link->worker = rpc_client_new(agent->loop, fd);
     link->started_ms = loop_now_ms(agent->loop);
@@ -181,6 +181,8 @@ static void link_restart_later(struct link *link, const struct error *why)
 static bool link_keep(struct link *link, json_object *record, const json_object *answer,
                       struct error *err)
 {
+    AS_LOGIN(link->agent);
+
     json_set_int(record, "port", json_get_int(answer, "port"));
     json_object_object_del(record, "listen");
     json_object_object_del(record, "resumed");

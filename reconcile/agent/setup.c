@@ -57,7 +57,7 @@ json_object *setup_describe(const char *home)
 }
 
 /* The status is blanked before the digest changes, so that it is never another script's. */
-static bool setup_begin(const struct agent *agent, const json_object *params, struct error *err)
+static bool setup_begin(struct agent *agent, const json_object *params, struct error *err)
 {
     g_autoptr(json_object) record = json_object_new_object();
     g_autofree char *log = home_path(agent->home, HOME_SETUP_LOG);
@@ -121,6 +121,7 @@ static void wait_free(void *arg)
 static void wait_look(void *arg)
 {
     struct wait *wait = arg;
+    AS_LOGIN(wait->agent);
     json_object *answer = NULL;
     struct error err = { 0 };
 

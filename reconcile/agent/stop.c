@@ -20,6 +20,7 @@
 #include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/patience.h"
 #include "reconcile/agent/peers.h"
+#include "reconcile/agent/sandboxes.h"
 
 #define SUPERVISOR_PATIENCE_MS SECONDS(40)
 
@@ -144,6 +145,6 @@ bool lifecycle_stop(const char *directory, struct error *err)
         return lifecycle_sudo("stop", home, err);
     }
     return supervisor_stop(home, err) && strays_stop(home, err) &&
-           lifecycle_withdraw(account, home, err) && mounts_detach(home, err) &&
-           home_remove(home, err);
+           sandboxes_purge(account, home, err) && lifecycle_withdraw(account, home, err) &&
+           mounts_detach(home, err) && home_remove(home, err);
 }

@@ -20,6 +20,7 @@
 #include "reconcile/agent/home.h"
 #include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/patience.h"
+#include "reconcile/agent/sandboxes.h"
 
 #define LOCK_FD STDIN_FILENO
 #define BACKOFF_FIRST_MS 50
@@ -136,14 +137,16 @@ static bool supervisor_finish(struct supervisor *supervisor, bool removed, struc
 {
     g_autofree char *lock = home_path(supervisor->home, HOME_LOCK);
     off_t unfinished = lseek(LOCK_FD, 0, SEEK_END);
-    bool withdrawn;
+    bool last, withdrawn;
 
     agent_end(supervisor);
     /* Another lock file means a successor, and what lies outside is then its own. */
-    withdrawn = !removed || g_file_test(lock, G_FILE_TEST_EXISTS) ||
-                lifecycle_withdraw(supervisor->account, supervisor->home, err);
+    last = removed && !g_file_test(lock, G_FILE_TEST_EXISTS);
+    withdrawn = !last || lifecycle_withdraw(supervisor->account, supervisor->home, err);
     if (!children_end())
         return error_set(err, ERR_BUSY, "some of the agent's processes will not end");
+    if (last && !sandboxes_purge(supervisor->account, supervisor->home, err))
+        return false;
     return (ftruncate(LOCK_FD, MAX(unfinished - 1, 0)) == 0 || error_errno(err, "%s", lock)) &&
            withdrawn;
 }

@@ -213,7 +213,7 @@ static void errand_finish(struct errand *errand, const struct future *status)
     if (failure)
         call_fail(errand->call, failure);
     else
-        errand->conclude(errand, GPOINTER_TO_INT(future_value(status)));
+        errand->conclude(errand, *(const int *)future_value(status));
 }
 
 static void errand_ended(struct future *status, void *arg)
@@ -272,6 +272,7 @@ static bool errand_spawn(struct errand *errand, const struct errand_plan *plan, 
     if (!plan->rows && (input < 0 || output < 0 || errors < 0))
         return error_set(err, ERR_CAPACITY, "the agent cannot make a pipe: %s", g_strerror(errno));
     errand->process = visit->box->runtime->ops->exec(visit->box, &command);
+    future_then(errand->process->status, errand_ended, errand);
     return true;
 }
 
@@ -332,7 +333,6 @@ void errand_start(struct manager *manager, struct call *call, const struct erran
     call->watcher_arg = errand;
     if (plan->timeout_ms)
         errand->deadline = loop_after(loop, plan->timeout_ms, errand_expire, errand);
-    future_then(errand->process->status, errand_ended, errand);
     if (!plan->builtin)
         call_write(call, STDOUT_FILENO, NULL, 0);
 }

@@ -1,37 +1,34 @@
 #include "reconcile/agent/api/roles.h"
 
-#include <grp.h>
-#include <pwd.h>
-#include <stdio.h>
 #include <sys/socket.h>
 
 #include "base/log.h"
 
+#define ID_MAX (UINT32_MAX - 1)
 #define USERS "users"
 #define GROUPS "groups"
 
-/* A static program cannot ask NSS, so a name must be in the machine's own files. -1 if it is not.
- */
+/* A static program cannot ask NSS, so a name must be in the machine's own files. Or else -1. */
 static int64_t id_read(const char *section, const char *name)
 {
-    bool user = str_equal(section, USERS);
-    int64_t found = -1;
+    g_autofree char *text = NULL;
+    g_auto(GStrv) lines = NULL;
     guint64 number;
-    FILE *file;
 
-    if (g_ascii_string_to_unsigned(name, 10, 0, UINT32_MAX - 1, &number, NULL))
+    if (g_ascii_string_to_unsigned(name, 10, 0, ID_MAX, &number, NULL))
         return (int64_t)number;
-    file = fopen(user ? "/etc/passwd" : "/etc/group", "re");
-    if (!file)
+    if (!g_file_get_contents(str_equal(section, USERS) ? "/etc/passwd" : "/etc/group", &text, NULL,
+                             NULL))
         return -1;
-    for (const struct passwd *entry; user && found < 0 && (entry = fgetpwent(file));)
-        if (str_equal(entry->pw_name, name))
-            found = entry->pw_uid;
-    for (const struct group *entry; !user && found < 0 && (entry = fgetgrent(file));)
-        if (str_equal(entry->gr_name, name))
-            found = entry->gr_gid;
-    fclose(file);
-    return found;
+    lines = g_strsplit(text, "\n", -1);
+    for (char **line = lines; *line; line++) {
+        g_auto(GStrv) fields = g_strsplit(*line, ":", 4); /* both begin NAME:PASSWORD:ID: */
+
+        if (g_strv_length(fields) == 4 && str_equal(fields[0], name) &&
+            g_ascii_string_to_unsigned(fields[2], 10, 0, ID_MAX, &number, NULL))
+            return (int64_t)number;
+    }
+    return -1;
 }
 
 static enum role line_role(GKeyFile *table, const char *section, const char *key)
@@ -82,7 +79,7 @@ static GArray *peer_groups(int fd, gid_t own)
     socklen_t size = 0;
 
     /* The first asks only how many there are. */
-    getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &size);
+    getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, &own, &size);
     g_array_set_size(groups, size / sizeof own);
     if (size && getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, groups->data, &size) != 0)
         g_array_set_size(groups, 0);
