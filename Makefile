@@ -27,6 +27,7 @@ sources = $(sort $(shell find $(wildcard $(1)) /dev/null -name '*.c'))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources,$(1)))
 
 CORE := base spec transports providers reconcile
+BOTH := cmd/common cmd/sandbox
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
 BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
 
@@ -49,7 +50,7 @@ $(BUILD)/libcore.a $(BUILD)/libsupport.a:
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
-$(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
+$(BUILD)/gpuprov: $(call objects,cmd/gpuprov $(BOTH)) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(LDLIBS)
 
@@ -66,7 +67,7 @@ STATIC += $(RDMA_STATIC_PROVIDERS:%=-Wl,-u,verbs_provider_%) \
 
 # Static, so that it runs on any image, and stripped, since every node is sent a copy. The
 # sanitizers' runtimes cannot be linked that way.
-$(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent) $(BUILD)/libcore.a
+$(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent $(BOTH)) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(AGENT_LDLIBS)
 

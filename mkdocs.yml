@@ -19,5 +19,6 @@ nav:
   - aws.md
   - ssh.md
   - agent.md
+  - sandbox-api.md
   - performance.md
   - architecture.md

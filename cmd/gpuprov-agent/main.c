@@ -9,6 +9,8 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "cmd/common/terminal.h"
+#include "cmd/gpuprov-agent/reach.h"
 #include "providers/runtimes/inside/inside.h"
 #include "providers/runtimes/native/spawner.h"
 #include "providers/runtimes/oci/oci.h"
@@ -49,7 +51,9 @@ static int usage(FILE *out, int status)
     for (size_t i = 0; i < G_N_ELEMENTS(commands); i++)
         if (commands[i].doc)
             fprintf(out, "  %-9s%s\n", commands[i].name, commands[i].doc);
-    fputs("\ngpuprov runs these itself. For example: gpuprov-agent stop ~/node\n", out);
+    fputs("\ngpuprov runs these itself. For example: gpuprov-agent stop ~/node\n"
+          "For the node's sandboxes, see `gpuprov-agent sandbox --help`.\n",
+          out);
     return status;
 }
 
@@ -66,6 +70,15 @@ static void inheritance_mend(void)
     signal(SIGCHLD, SIG_DFL);
 }
 
+static int sandbox_run(char **argv)
+{
+    int status;
+
+    output_prepare();
+    status = sandbox_main(&own_agent, argv);
+    return !output_arrived() && status == 0 ? EXIT_FAILURE : status;
+}
+
 int main(int argc, char **argv)
 {
     struct error err = { 0 };
@@ -73,6 +86,8 @@ int main(int argc, char **argv)
     inheritance_mend();
     if (argc > 1 && str_equal(argv[1], "inside"))
         return inside_main(argv + 2);
+    if (str_equal(argv[1], "sandbox"))
+        return sandbox_run(argv + 2);
     if (argc == 2 && str_equal(argv[1], "--version"))
         return puts("gpuprov-agent " GPUPROV_VERSION) < 0;
     if (argc > 1 && (str_equal(argv[argc - 1], "--help") || str_equal(argv[argc - 1], "-h")))

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "base/log.h"
-#include "cmd/gpuprov/terminal.h"
+#include "cmd/common/terminal.h"
 
 static struct arguments given;
 static gboolean no_color;
@@ -131,6 +131,8 @@ int command_run(const struct command *command, const struct registry *registry, 
     g_autofree char *name = g_strconcat("gpuprov ", command->name, NULL);
     struct error err = { 0 };
 
+    if (command->run_unparsed)
+        return command->run_unparsed(registry, argv);
     g_set_prgname(name);
     if (!arguments_parse(command, argv, &err)) {
         log_error("%s\nSee `%s --help`.", err.text, name);

@@ -11,8 +11,6 @@ enum {
     EXIT_BUSY = 3,
 };
 
-#define JSON_FORMAT_VERSION 1
-
 /* The shared options that a command takes. */
 enum {
     TAKES_FILES = 1 << 0,
@@ -47,6 +45,8 @@ struct command {
     bool runs_command; /* takes `-- CMD` */
     const GOptionEntry *options;
     int (*run)(const struct registry *registry, const struct arguments *arguments);
+    /* In place of all that follows the summary, for a command that has commands of its own. */
+    int (*run_unparsed)(const struct registry *registry, char **argv);
 };
 
 /* Parses the command's arguments, argv[0] being its name, and runs it. */
@@ -54,4 +54,5 @@ int command_run(const struct command *command, const struct registry *registry, 
 
 extern const struct command apply_command, cp_command, destroy_command, events_command,
     exec_command, gc_command, init_command, link_command, logs_command, plan_command,
-    schema_command, ssh_command, ssh_config_command, status_command, validate_command;
+    sandbox_command, schema_command, ssh_command, ssh_config_command, status_command,
+    validate_command;

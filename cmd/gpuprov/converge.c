@@ -6,10 +6,10 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/openssh.h"
 #include "cmd/gpuprov/progress.h"
 #include "cmd/gpuprov/render.h"
-#include "cmd/gpuprov/terminal.h"
 
 static const int signals[] = { SIGINT, SIGTERM, SIGHUP };
 

@@ -7,8 +7,8 @@
 #include <sys/ioctl.h>
 
 #include "base/log.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/remote.h"
-#include "cmd/gpuprov/terminal.h"
 #include "reconcile/cluster/workdir.h"
 #include "reconcile/link/endpoint.h"
 

@@ -1,8 +1,8 @@
 #include "base/log.h"
 #include "base/text.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/render.h"
 #include "cmd/gpuprov/session.h"
-#include "cmd/gpuprov/terminal.h"
 
 #define FOLLOW_POLL_US 250000
 

@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "base/log.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/command.h"
-#include "cmd/gpuprov/terminal.h"
 
 #define NAME_LENGTH_MAX 40
 

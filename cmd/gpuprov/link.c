@@ -7,8 +7,8 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/remote.h"
-#include "cmd/gpuprov/terminal.h"
 
 #define DIRECT_MS SECONDS(2)
 #define PROBE_MS 300

@@ -1,12 +1,10 @@
 /*
  * main.c - what this program has: its commands, kinds, clouds and journal.
  */
-#include <poll.h>
-#include <signal.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/command.h"
 #include "reconcile/cluster/cluster.h"
 #include "reconcile/link/link.h"
@@ -73,32 +71,12 @@ static int dispatch(const struct registry *registry, char **argv)
     return command_run(command, registry, asks_help ? (char *[]){ argv[1], help, NULL } : argv);
 }
 
-static void print_as_is(const char *text)
-{
-    fputs(text, stdout);
-}
-
-/* A reader that has left, as `head` does, wanted no more. Any other loss is an error. */
-static bool output_arrived(void)
-{
-    struct pollfd output = { STDOUT_FILENO, POLLOUT };
-
-    if ((fflush(stdout) == 0 && !ferror(stdout)) ||
-        (poll(&output, 1, 0) == 1 && (output.revents & (POLLERR | POLLHUP))))
-        return true;
-    log_error("standard output could not be written, so some of it is lost");
-    return false;
-}
-
 int main(int argc, char **argv)
 {
     struct registry registry = { kinds, clouds, &sqlite_journal_ops };
     int status;
 
-    /* A closed pipe or a file-size limit must come back as an error, never end a run midway. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-    g_set_print_handler(print_as_is);
+    output_prepare();
     registry_init(&registry);
     status = dispatch(&registry, argv + 1);
     registry_done(&registry);

@@ -1,7 +1,7 @@
 #include "base/log.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/render.h"
 #include "cmd/gpuprov/session.h"
-#include "cmd/gpuprov/terminal.h"
 
 #define EXIT_CHANGES 2
 

@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "cmd/gpuprov/terminal.h"
+#include "cmd/common/terminal.h"
 
 #define REDRAW_MS 200
 #define REMINDER_MS SECONDS(30)

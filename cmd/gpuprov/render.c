@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "cmd/gpuprov/terminal.h"
+#include "cmd/common/terminal.h"
 
 #define DETAIL_INDENT 6
 #define SCRIPT_LINES_MAX 12

@@ -1,5 +1,5 @@
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/command.h"
-#include "cmd/gpuprov/terminal.h"
 
 static gboolean markdown;
 

@@ -1,7 +1,7 @@
 #include "base/log.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/openssh.h"
 #include "cmd/gpuprov/remote.h"
-#include "cmd/gpuprov/terminal.h"
 
 static int ssh_config_run(const struct registry *registry, const struct arguments *arguments)
 {

@@ -1,8 +1,8 @@
 #include "base/log.h"
 #include "base/text.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/render.h"
 #include "cmd/gpuprov/session.h"
-#include "cmd/gpuprov/terminal.h"
 
 static char *cell(const json_object *resource, const char *key)
 {

@@ -1,5 +1,5 @@
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/session.h"
-#include "cmd/gpuprov/terminal.h"
 
 static int validate_run(const struct registry *registry, const struct arguments *arguments)
 {

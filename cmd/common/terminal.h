@@ -7,6 +7,8 @@
 
 #include "base/json.h"
 
+#define JSON_FORMAT_VERSION 1
+
 enum color {
     COLOR_NONE,
     COLOR_BOLD,
@@ -16,6 +18,11 @@ enum color {
     COLOR_YELLOW,
     COLOR_CYAN,
 };
+
+/* A closed pipe or a file-size limit must come back as an error, never end a run midway. */
+void output_prepare(void);
+/* A reader that has left, as `head` does, wanted no more. Any other loss is reported. */
+bool output_arrived(void);
 
 void terminal_forbid_color(void);
 /* Whether the stream is a terminal that understands cursor movement. */

@@ -1,13 +1,38 @@
-#include "cmd/gpuprov/terminal.h"
+#include "cmd/common/terminal.h"
 
+#include <poll.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/text.h"
-#include "cmd/gpuprov/command.h"
 
 static bool color_forbidden;
+
+static void print_as_is(const char *text)
+{
+    fputs(text, stdout);
+}
+
+void output_prepare(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    g_set_print_handler(print_as_is);
+}
+
+bool output_arrived(void)
+{
+    struct pollfd output = { STDOUT_FILENO, POLLOUT };
+
+    if ((fflush(stdout) == 0 && !ferror(stdout)) ||
+        (poll(&output, 1, 0) == 1 && (output.revents & (POLLERR | POLLHUP))))
+        return true;
+    log_error("standard output could not be written, so some of it is lost");
+    return false;
+}
 
 void terminal_forbid_color(void)
 {
