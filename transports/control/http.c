@@ -18,6 +18,7 @@
 #define CONNECT_TIMEOUT_MS SECONDS(10)
 #define DEFAULT_TIMEOUT_MS MINUTES(1)
 #define CONNECTIONS_KEPT 256
+#define REPLY_HEADERS_MAX 256
 
 struct http_client {
     struct loop *loop;
@@ -35,6 +36,9 @@ struct transfer {
     char *label;
     char *summary;
     GString *body;
+    GHashTable *reply_headers;
+    bool (*sink)(void *arg, long status, const void *data, size_t length);
+    void *sink_arg;
     struct timer *deadline;
     int64_t began_ms, timeout_ms;
     bool repeatable;
@@ -43,12 +47,16 @@ struct transfer {
     char detail[CURL_ERROR_SIZE];
 };
 
-void http_response_free(void *response)
+void http_response_free(void *pointer)
 {
-    GString *body = response ? ((struct http_response *)response)->body : NULL;
+    struct http_response *response = pointer;
 
-    if (body)
-        g_string_free(body, true);
+    if (!response)
+        return;
+    if (response->body)
+        g_string_free(response->body, true);
+    g_clear_pointer(&response->headers, g_hash_table_unref);
+    g_free(response->redirect);
     g_free(response);
 }
 
@@ -56,7 +64,11 @@ static struct http_response *transfer_take_response(struct transfer *transfer)
 {
     struct http_response *response = g_new0(struct http_response, 1);
     curl_off_t retry_after_s = 0;
+    char *redirect = NULL;
 
+    curl_easy_getinfo(transfer->easy, CURLINFO_REDIRECT_URL, &redirect);
+    response->redirect = g_strdup(redirect);
+    response->headers = g_hash_table_ref(transfer->reply_headers);
     curl_easy_getinfo(transfer->easy, CURLINFO_RESPONSE_CODE, &response->status);
     curl_easy_getinfo(transfer->easy, CURLINFO_RETRY_AFTER, &retry_after_s);
     response->retry_after_ms = SECONDS(CLAMP(retry_after_s, 0, G_MAXINT32));
@@ -91,6 +103,7 @@ static void transfer_end(struct transfer *transfer, const struct error *failure)
     curl_slist_free_all(transfer->headers);
     if (transfer->body)
         g_string_free(transfer->body, true);
+    g_hash_table_unref(transfer->reply_headers);
     g_free(transfer->label);
     g_free(transfer->summary);
     g_free(transfer);
@@ -143,10 +156,30 @@ static int transfer_may_send(void *arg, char *peer, char *local, int peer_port, 
     return CURL_PREREQFUNC_OK;
 }
 
+static size_t transfer_receive_header(char *line, size_t size, size_t count, void *headers)
+{
+    const char *colon = memchr(line, ':', count);
+    g_autofree char *name = colon ? g_ascii_strdown(line, colon - line) : NULL;
+
+    if (name && g_hash_table_size(headers) < REPLY_HEADERS_MAX &&
+        !g_hash_table_contains(headers, name))
+        g_hash_table_insert(headers, g_steal_pointer(&name),
+                            g_strstrip(g_strndup(colon + 1, line + count - colon - 1)));
+    return count;
+}
+
 static size_t transfer_receive(char *data, size_t size, size_t count, void *arg)
 {
     struct transfer *transfer = arg;
+    long status = 0;
 
+    curl_easy_getinfo(transfer->easy, CURLINFO_RESPONSE_CODE, &status);
+    if (transfer->sink && status / 100 == 2) {
+        timer_cancel(&transfer->deadline);
+        transfer->deadline =
+            loop_after(transfer->client->loop, transfer->timeout_ms, transfer_expire, transfer);
+        return transfer->sink(transfer->sink_arg, status, data, count) ? count : 0;
+    }
     transfer->too_long = transfer->body->len + count > HTTP_REPLY_BYTES_MAX;
     if (transfer->too_long)
         return 0;
@@ -288,6 +321,8 @@ static void transfer_set_request(struct transfer *transfer, const struct http_re
     curl_easy_setopt(easy, CURLOPT_HTTPHEADER, transfer->headers);
     if (request->body || str_equal(request->method, "POST") || str_equal(request->method, "PUT"))
         curl_easy_setopt(easy, CURLOPT_COPYPOSTFIELDS, request->body ? request->body : "");
+    if (str_equal(request->method, "HEAD"))
+        curl_easy_setopt(easy, CURLOPT_NOBODY, 1L);
     if (request->user) {
         curl_easy_setopt(easy, CURLOPT_USERNAME, request->user);
         curl_easy_setopt(easy, CURLOPT_PASSWORD, request->password);
@@ -309,6 +344,8 @@ static void transfer_set_policy(struct transfer *transfer)
     curl_easy_setopt(easy, CURLOPT_PREREQDATA, transfer);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, transfer_receive);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, transfer);
+    curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, transfer_receive_header);
+    curl_easy_setopt(easy, CURLOPT_HEADERDATA, transfer->reply_headers);
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)CONNECT_TIMEOUT_MS);
     curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "gpuprov/" GPUPROV_VERSION);
@@ -335,6 +372,9 @@ struct future *http_client_send(struct http_client *client, const struct http_re
         .label = g_steal_pointer(&label),
         .summary = request->summary ? g_strconcat(" ", request->summary, NULL) : g_strdup(""),
         .body = g_string_new(NULL),
+        .reply_headers = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
+        .sink = request->sink,
+        .sink_arg = request->arg,
         .began_ms = loop_now_ms(client->loop),
         .timeout_ms = request->timeout_ms > 0 ? request->timeout_ms : DEFAULT_TIMEOUT_MS,
         .repeatable = str_equal(request->method, "GET"),

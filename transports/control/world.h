@@ -21,6 +21,12 @@ struct http_request {
     const char *password;
     bool direct; /* passes by any proxy */
     int64_t timeout_ms;
+    /*
+     * Optional: takes a body of status 2xx piece by piece, in place of the response. The timeout
+     * then bounds the wait for each piece. Returning false fails the request.
+     */
+    bool (*sink)(void *arg, long status, const void *data, size_t length);
+    void *arg;
 };
 
 /* Any status is a response; only the lack of a whole one is an error. */
@@ -28,6 +34,9 @@ struct http_response {
     long status;
     GString *body;
     int64_t retry_after_ms; /* 0 when the server named none */
+    /* Each may be NULL. No redirect is followed. */
+    char *redirect;      /* the absolute URL that it leads to */
+    GHashTable *headers; /* by lowercase name; of several, the first */
 };
 
 void http_response_free(void *response);
