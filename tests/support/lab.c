@@ -196,7 +196,7 @@ static union endpoint endpoint_parse(const char *text, int port)
 {
     struct in6_addr address;
 
-    MUST(address_parse(text, &address));
+    MUST(address_from_text(text, &address));
     return endpoint_of(&address, port);
 }
 
