@@ -155,13 +155,18 @@ void plan_hold(struct plan *plan, struct action *action, enum hold hold, const c
     task_skip(removes ? resource->removed : resource->built);
 }
 
+static bool consent_names(const struct consent *consent, const char *kind)
+{
+    return consent->kinds && kind && g_strv_contains(consent->kinds, kind);
+}
+
 static bool consent_covers(const struct consent *consent, const struct action *action,
                            const char *key)
 {
     return !action->destroys || consent->all || g_hash_table_contains(consent->approved, key) ||
-           (consent->kinds &&
-            (g_strv_contains(consent->kinds, action->kind->name) ||
-             (action->kind->part && g_strv_contains(consent->kinds, action->kind->part))));
+           ((consent_names(consent, action->kind->name) ||
+             consent_names(consent, action->kind->part)) &&
+            (!action->also || consent_names(consent, action->also)));
 }
 
 struct action *plan_add(struct plan *plan, const struct action *from)

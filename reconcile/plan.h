@@ -56,6 +56,7 @@ struct action {
     json_object *changes; /* as spec_diff() gives; may be NULL */
     bool destroys;        /* would lose a user's data, so needs approval */
     bool spends;
+    const char *also;   /* a second kind that --approve must name, since its data goes too */
     bool deletes_first; /* of a replacement */
     struct cost cost;   /* the change that it makes */
     enum hold hold;

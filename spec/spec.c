@@ -54,7 +54,6 @@ const struct schema project_schema = {
     .fields = project_fields,
 };
 
-static const char *const reserved_sections[] = { "templates", "sandboxes", NULL };
 
 static void contents_free(void *pointer)
 {
@@ -268,9 +267,6 @@ static void top_read(struct reader *reader, const struct pair *pair)
         contents_read(reader, contents, pair->value);
     } else if (g_strv_contains((const char **)spec->keys->pdata, key)) {
         project_read(reader, key, pair->value);
-    } else if (g_strv_contains(reserved_sections, key)) {
-        reader_problem(reader, pair->key, "\"%s\" is " NOT_SUPPORTED, key);
-        spec->has_resources = true;
     } else if (!g_str_has_prefix(key, "x-") && !str_equal(key, "$schema")) {
         meant = reader_unknown_key(reader, pair, (const char **)spec->keys->pdata);
         contents = spec_contents(spec, meant);

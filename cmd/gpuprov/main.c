@@ -8,8 +8,10 @@
 #include "cmd/gpuprov/command.h"
 #include "reconcile/cluster/cluster.h"
 #include "reconcile/link/link.h"
+#include "reconcile/sandbox/declared/declared.h"
 
-static const struct kind *const kinds[] = { &cluster_kind, &link_kind, NULL };
+static const struct kind *const kinds[] = { &cluster_kind, &link_kind, &template_kind,
+                                            &sandbox_kind, NULL };
 static const struct cloud_ops *const clouds[] = { &aws_ops, &local_ops, &ssh_ops, NULL };
 
 static const struct command *const commands[] = {

@@ -20,6 +20,9 @@ struct action *draft_action(struct draft *draft, const char *address, struct act
     action.resource = draft->cluster->record.address;
     action.address = address;
     draft->acts = true;
+    if (removes && action.subject)
+        node_note_tenants(ledger_find(draft->engine->ledger, &node_type, action.subject),
+                          draft->plan, &action);
     if (removes && draft->cluster->forbids_deletes && !action.hold) {
         action.destroys = true;
         action.hold = HOLD_REFUSED;

@@ -31,6 +31,7 @@ static const struct member cluster_stored[] = {
 static void node_done(void *record)
 {
     future_free(((struct node *)record)->probe);
+    g_free(((struct node *)record)->tenants);
 }
 
 static const struct member node_stored[] = {

@@ -154,6 +154,8 @@ struct node {
     struct future *probe;
     bool just_started, finish_asked, configured, setup_asked;
     unsigned deletes, workdir_tries;
+    const char *tenant_kind; /* as node_set_tenants() was told */
+    char *tenants;
 };
 
 /* Says that whatever carries an attempt and rank may be deleted on sight. */
@@ -391,6 +393,8 @@ bool node_tags_differ(const struct node *node, const struct instance *instance, 
 
 /* Lets guests take leave of the node, once. True if the teardown then has children to wait for. */
 bool node_part(struct node *node, struct task *teardown);
+/* Adds to an action that deletes the node, which may be NULL, what goes with it. */
+void node_note_tenants(const struct node *node, struct plan *plan, struct action *action);
 void rules_add_openings(GHashTable *rules, const struct cluster *cluster,
                         const struct place *place);
 

@@ -27,6 +27,13 @@ struct node *fleet_find_node(const struct fleet *fleet, const char *key)
     return node && node_is_there(node) ? node : NULL;
 }
 
+struct node *fleet_recall_node(const struct fleet *fleet, const char *key)
+{
+    struct node *node = ledger_find(fleet->ledger, &node_type, key);
+
+    return node && !node->doomed ? node : NULL;
+}
+
 static int rank_compare(const void *left, const void *right)
 {
     return (int)(node_rank(*(struct node *const *)left) - node_rank(*(struct node *const *)right));
@@ -79,6 +86,47 @@ const struct action *node_removal(const struct node *node)
 bool node_is_going(const struct node *node)
 {
     return node->teardown != NULL;
+}
+
+struct task *node_teardown(const struct node *node)
+{
+    return node->teardown;
+}
+
+const char *node_silence(const struct node *node)
+{
+    const struct error *err = node->probe ? future_error(node->probe) : NULL;
+    const struct instance *instance;
+
+    if (node->role == ROLE_FOREIGN)
+        return "it belongs to another owner";
+    if (node->role == ROLE_LOST)
+        return "its provider no longer lists it";
+    if (node->role == ROLE_UNSEEN)
+        return node_unseen_reason(node);
+    node_presence(node, &instance);
+    if (instance && instance->state == INSTANCE_STOPPED)
+        return "it is stopped";
+    return err ? err->text : NULL;
+}
+
+struct task *node_tending(const struct node *node)
+{
+    return node->task;
+}
+
+void node_set_tenants(struct node *node, const char *kind, const char *text)
+{
+    node->tenant_kind = kind;
+    str_set(&node->tenants, text);
+}
+
+void node_note_tenants(const struct node *node, struct plan *plan, struct action *action)
+{
+    if (!node || !node->tenants)
+        return;
+    action->also = node->tenant_kind;
+    action->reason = plan_text(plan, "%s; it has %s", action->reason, node->tenants);
 }
 
 bool node_is_parting(const struct node *node)

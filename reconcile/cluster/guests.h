@@ -13,6 +13,8 @@ const char *node_key(const struct node *node);
 bool fleet_knows_node(const struct fleet *fleet, const char *key);
 /* NULL if the node is gone, is being deleted, or is no longer ours. */
 struct node *fleet_find_node(const struct fleet *fleet, const char *key);
+/* The same, but also a node that only seems gone, or is another owner's now. */
+struct node *fleet_recall_node(const struct fleet *fleet, const char *key);
 /*
  * After the fleet's diff or observation: the nodes of a cluster, by rank, that have been ready and
  * are to stay. A negative rank is every one. The caller unrefs the array.
@@ -26,8 +28,20 @@ int64_t cluster_declared_size(const struct registry *registry, const struct spec
 const struct action *node_removal(const struct node *node);
 /* Whether there is one, and it is not held. */
 bool node_is_going(const struct node *node);
+/* The task that deletes it, or NULL. */
+struct task *node_teardown(const struct node *node);
 /* Whether its teardown has yet to get past the hooks below. */
 bool node_is_parting(const struct node *node);
+
+/* After the fleet's observation: why a call to its agent would be in vain, or NULL. */
+const char *node_silence(const struct node *node);
+/* The task of the plan that works on it, after which it may be better, or NULL. */
+struct task *node_tending(const struct node *node);
+/*
+ * Says that the node holds a kind's data, as in "3 sandboxes". A plan that deletes it says so too,
+ * and needs consent for that kind as well. The kind's name must outlive the pass.
+ */
+void node_set_tenants(struct node *node, const char *kind, const char *text);
 
 /* Before a node is deleted. The teardown waits for the children spawned, however they end. */
 typedef void (*parting_fn)(void *guest, struct task *teardown, struct node *node);

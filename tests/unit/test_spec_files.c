@@ -106,8 +106,6 @@ static void test_a_cut_file_declares_nothing(void)
 static void test_the_top_level(void)
 {
     static const struct example bad[] = {
-        { SMALL "templates: {}", "\"templates\" is not supported by this version" },
-        { SMALL "sandboxes: {}", "\"sandboxes\" is not supported by this version" },
         { SMALL "  a.b: {provider: x}", "4:3: error: expected a name of up to 40" },
         { SMALL "  -a: {provider: x}", "expected a name" },
         { SMALL "  a2345678901234567890123456789012345678901: {provider: x}", "expected a name" },
