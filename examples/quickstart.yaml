@@ -1,4 +1,4 @@
-# Two nodes on this machine, and a link that syncs a folder between them.
+# Two nodes on this machine, a link that syncs a folder between them, and a pool of sandboxes.
 # It needs no account and no root.
 project: quickstart
 
@@ -20,3 +20,9 @@ links:
     to: dev/1
     sync:
       - {source: outbox, dest: inbox, every: 5s}
+
+templates:
+  shell:
+    cluster: dev
+    image: host
+    pool: 2

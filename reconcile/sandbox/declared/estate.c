@@ -33,6 +33,7 @@ static const struct member template_stored[] = {
     { MEMBER(template_record, image_digest, MEMBER_STRING) },
     { MEMBER(template_record, nodes, MEMBER_JSON) },
     { MEMBER(template_record, run, MEMBER_INT) },
+    { MEMBER(template_record, renewed, MEMBER_INT) },
     { 0 },
 };
 

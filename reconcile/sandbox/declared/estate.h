@@ -63,6 +63,7 @@ struct template_record {
     char *image_digest;
     json_object *nodes; /* by key: the digest that it is ready with there, or "" */
     int64_t run;        /* when the last run that built it began */
+    int64_t renewed;    /* and the last in which --replace named it */
 
     /* Of this pass. */
     struct estate *estate;
@@ -179,9 +180,10 @@ char *sandboxes_text(int64_t count);
 /* forms.c */
 
 void template_spell(struct template_record *template);
+/* What its nodes are told that its image is. Another text builds another root. The caller frees. */
+char *template_image_key(const struct template_record *template);
 /* What its nodes report once they have it as the spec says. The caller frees it. */
-char *template_digest(const struct template_record *template, json_object *form,
-                      const char *image_digest);
+char *template_digest(const struct template_record *template);
 void sandbox_group_spell(struct sandbox_group *group);
 /* Stands for the recipe on a node, where a journal that has lost its key can still check it. */
 char *sandbox_group_fingerprint(const struct sandbox_group *group, const char *id);

@@ -53,10 +53,17 @@ void template_spell(struct template_record *template)
         template->image_now = g_strdup(template->image_digest);
 }
 
-char *template_digest(const struct template_record *template, json_object *form,
-                      const char *image_digest)
+char *template_image_key(const struct template_record *template)
 {
-    g_autofree char *text = g_strjoin(" ", json_text(form), image_digest, NULL);
+    if (!template->renewed || !template->image_now)
+        return g_strdup(template->image_now);
+    return g_strdup_printf("%s %" G_GINT64_FORMAT, template->image_now, template->renewed);
+}
+
+char *template_digest(const struct template_record *template)
+{
+    g_autofree char *image = template_image_key(template);
+    g_autofree char *text = g_strjoin(" ", json_text(template->form), image, NULL);
     g_autofree char *digest = project_digest(template->estate->engine->project, text);
 
     return g_strconcat(DECLARED_MARK, digest, NULL);

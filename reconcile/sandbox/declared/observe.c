@@ -227,7 +227,7 @@ static void ask_fitness(GPtrArray *questions, struct host *host,
 
 static void template_ask_fitness(const struct template_record *template, GPtrArray *questions)
 {
-    g_autofree char *digest = template_digest(template, template->form, template->image_now);
+    g_autofree char *digest = template_digest(template);
     g_autoptr(GPtrArray) hosts = template_hosts(template);
 
     EACH(struct host, host, hosts)

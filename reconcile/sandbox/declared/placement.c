@@ -31,7 +31,7 @@ void host_charge(struct host *host, const struct room *shape, int change)
 GPtrArray *placement_candidates(const struct sandbox_group *group, struct error *err)
 {
     const struct template_record *template = group->template;
-    g_autofree char *digest = template_digest(template, template->form, template->image_now);
+    g_autofree char *digest = template_digest(template);
     g_autoptr(GPtrArray) hosts = template_hosts(template);
     GPtrArray *candidates = g_ptr_array_new();
 

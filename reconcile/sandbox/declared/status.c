@@ -57,6 +57,13 @@ static struct condition template_condition(const struct template_record *templat
                                                        failure ? ": " : "",
                                                        failure ? failure : "") };
     }
+    EACH(const struct host, host, hosts) {
+        const char *failure = json_get_string(json_get(host->templates, record->key), "failure");
+
+        if (failure)
+            return (struct condition){ "ready", g_strdup_printf("its pool is not filling on %s: %s",
+                                                                host_name(host), failure) };
+    }
     return (struct condition){ "ready" };
 }
 

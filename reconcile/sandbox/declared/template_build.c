@@ -40,7 +40,7 @@ static char *children_failure(const struct task *task)
 struct delivery {
     struct template_record *template;
     struct host *host;
-    char *machine;
+    char *machine, *work;
     char *path; /* of the image, once the node has it */
     bool copied;
     bool begun; /* the node is building it */
@@ -59,6 +59,7 @@ static void delivery_free(void *pointer)
     struct delivery *delivery = pointer;
 
     g_free(delivery->machine);
+    g_free(delivery->work);
     g_free(delivery->path);
     g_free(delivery);
 }
@@ -77,6 +78,7 @@ static struct step delivery_checked(struct task *task, struct future *call)
         return step_fail(task, &err);
     }
     str_set(&delivery->machine, json_get_string(node, "machine"));
+    str_set(&delivery->work, json_get_string(node, "work"));
     return step_next(DELIVERY_PUTTING);
 }
 
@@ -95,15 +97,16 @@ static json_object *put_params(const struct delivery *delivery)
 {
     const struct template_record *template = delivery->template;
     const struct template_spec *want = template->want;
-    g_autofree char *digest = template_digest(template, template->form, template->image_now);
+    g_autofree char *digest = template_digest(template);
+    g_autofree char *image = template_image_key(template);
     json_object *params = json_object_new_object();
     json_object *network = json_get(template->form, "setup_network");
 
     json_set_string(params, "name", want->head.name);
     if (str_equal(want->image, IMAGE_HOST))
         json_set_string(params, "image", IMAGE_HOST);
-    else
-        json_set_string(params, "image_digest", template->image_now);
+    if (!str_equal(image, IMAGE_HOST))
+        json_set_string(params, "image_digest", image);
     if (delivery->path && !delivery->begun) {
         json_set_string(params, "image", delivery->path);
         json_set_bool(params, "consume", delivery->copied);
@@ -257,7 +260,7 @@ static struct step shipment_copied(struct task *task, struct future *copy)
     shipment->loss = (struct error){ 0 };
     EACH(struct delivery, delivery, shipment->deliveries) {
         if (!delivery->path && delivery_arrived(delivery, copy, &shipment->loss)) {
-            delivery->path = g_strdup(shipment->dest);
+            delivery->path = g_strjoin("/", delivery->work, shipment->dest, NULL);
             delivery->copied = true;
         }
     }
@@ -367,17 +370,18 @@ static struct step build_recording(struct task *task)
     struct build *build = task->data;
     struct template_record *template = build->template;
     const struct engine *engine = template->estate->engine;
-    g_autofree char *digest = template_digest(template, template->form, template->image_now);
     g_autoptr(GPtrArray) hosts = template_hosts(template);
-    bool named = addresses_cover(engine->options.replace, template->record.address);
+    g_autofree char *digest = NULL;
 
     json_object_put(template->applied);
     template->applied = json_object_get(template->form);
     str_set(&template->image_digest, template->image_now);
     template->run = engine->began_ms;
+    if (addresses_cover(engine->options.replace, template->record.address))
+        template->renewed = engine->began_ms;
+    digest = template_digest(template);
     EACH(struct host, host, hosts) {
-        if ((host->fault && !node_tending(host->node)) ||
-            (host_is_current(host, template, digest) && !named))
+        if ((host->fault && !node_tending(host->node)) || host_is_current(host, template, digest))
             continue;
         template_note_host(template, host, "");
         g_ptr_array_add(build->deliveries,

@@ -125,7 +125,7 @@ static void draft_read_cluster(struct draft *draft)
 static const char *draft_lack(const struct draft *draft)
 {
     const struct template_record *template = draft->template;
-    g_autofree char *digest = template_digest(template, template->form, template->image_now);
+    g_autofree char *digest = template_digest(template);
 
     EACH(const struct host, host, draft->hosts) {
         const json_object *seen = json_get(host->templates, template->record.key);
@@ -163,7 +163,8 @@ static const char *draft_ailment(const struct draft *draft, json_object *changes
         return plan_text(draft->plan, "it was left %s", template->record.state);
     if (template->run != engine->began_ms &&
         addresses_cover(engine->options.replace, template->record.address))
-        return "--replace names it, so its nodes are told of it again";
+        return "--replace names it, so it is built again; the sandboxes that exist stay as they "
+               "are";
     return NULL;
 }
 
