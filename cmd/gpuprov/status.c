@@ -32,17 +32,49 @@ static char *link_path(const json_object *link)
     return g_strjoin(" ", transport, rate, json_get_bool(link, "relayed") ? "relayed" : NULL, NULL);
 }
 
+static bool resource_is(const json_object *resource, const char *kind)
+{
+    return str_equal(json_get_string(resource, "kind"), kind);
+}
+
+static char *where_cell(const json_object *resource)
+{
+    if (resource_is(resource, "link"))
+        return link_ends(resource);
+    if (resource_is(resource, "template") || resource_is(resource, "sandbox"))
+        return cell_of_two(resource, "cluster", "node");
+    return cell_of_two(resource, "provider", json_get(resource, "zone") ? "zone" : "region");
+}
+
+static char *template_stock(const json_object *template)
+{
+    const char *image = json_get_string(template, "image");
+    g_autofree char *name = image ? g_path_get_basename(image) : g_strdup("?");
+
+    return g_strdup_printf("%s, %d warm, %d in use", name, (int)json_get_int(template, "warm"),
+                           (int)json_get_int(template, "sandboxes"));
+}
+
+static char *machine_cell(const json_object *resource)
+{
+    if (resource_is(resource, "link"))
+        return link_path(resource);
+    if (resource_is(resource, "template"))
+        return template_stock(resource);
+    if (resource_is(resource, "sandbox"))
+        return cell(resource, "template");
+    return cell_of_two(resource, "instance_type", "gpus");
+}
+
 static char **row_new(const json_object *resource)
 {
-    bool link = str_equal(json_get_string(resource, "kind"), "link");
     json_object *price = json_get(resource, "hourly_cost");
-    const char *place = json_get(resource, "zone") ? "zone" : "region";
     char *cells[] = {
         cell(resource, "address"),
         cell(resource, "state"),
-        link ? link_ends(resource) : cell_of_two(resource, "provider", place),
-        link ? link_path(resource) : cell_of_two(resource, "instance_type", "gpus"),
-        cell(resource, "instance_id"),
+        where_cell(resource),
+        machine_cell(resource),
+        cell_of_two(resource, "instance_id", "id"),
         cell(resource, "host"),
         price ? g_strdup_printf("%.2f", json_object_get_double(price)) : g_strdup("?"),
         NULL,

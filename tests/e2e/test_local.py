@@ -129,12 +129,15 @@ class Lifecycle(LocalTest):
         self.assert_settled()
 
     def test_the_quickstart_script(self):
+        need(may_unshare(), "user namespaces")
         out = subprocess.run([ROOT / "scripts/quickstart", BUILD / "gpuprov"], cwd=ROOT, text=True,
                              env=self.user.env, capture_output=True, check=True, timeout=60).stdout
         self.assertIn("[1] hello from node 1 of 2", out)
         self.assertRegex(out, r"cluster/dev/1 +ready")
         self.assertIn("cat inbox/model.txt\nweights made on node 0\n", out)
         self.assertRegex(out, r"link/models +ready +dev/0 -> dev/1 +shm")
+        self.assertRegex(out, r"(?m)^hello from sandbox \w")
+        self.assertRegex(out, r"template/shell +ready +dev +host")
         self.assertIn("destroy -p quickstart --yes", out)
 
 

@@ -1,0 +1,174 @@
+"""Templates and declared sandboxes, with the real programs: on `local`, and over a real sshd."""
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+
+from tests.support.lifecycle import UserTest, processes_in, tree
+from tests.support.program import BUILD, ROOT, need, wait_until
+from tests.support.sshd import SSHD, Sshd
+
+BUSYBOX = "/bin/busybox"
+APPLETS = "sh cat echo false ls readlink sleep stat test touch".split()
+
+
+def may_unshare():
+    return subprocess.run(["unshare", "-Ur", "true"], stderr=subprocess.DEVNULL).returncode == 0
+
+
+class DeclaredTest(UserTest):
+    cluster = {"provider": "local", "nodes": 2}
+    providers = {}
+
+    def setUp(self):
+        need(may_unshare(), "user namespaces")
+        need(os.path.exists(BUSYBOX), "busybox-static")
+        super().setUp()
+        self.image = self.user.directory / "rootfs"
+        (self.image / "bin").mkdir(parents=True)
+        shutil.copy(BUSYBOX, self.image / "bin")
+        for applet in APPLETS:
+            (self.image / "bin" / applet).symlink_to("busybox")
+        (self.image / "motd").write_text("first\n")
+        (self.image / "motd").chmod(0o640)
+
+    def declare(self, sandbox=None, cluster=None, **template):
+        self.user.write(json.dumps({
+            "project": "lab", "providers": self.providers,
+            "clusters": {"dev": {**self.cluster, **(cluster or {})}},
+            "templates": {"box": {"cluster": "dev", "image": "./rootfs", **template}},
+            "sandboxes": {"eval": {"template": "box", **sandbox}} if sandbox else {}}))
+
+    def resources(self, kind):
+        return [r for r in self.user.json("status")["resources"] if r["kind"] == kind]
+
+    def inside(self, name, script):
+        return self.user.run("sandbox", "exec", name, "--", "sh", "-c", script).stdout
+
+
+class Local(DeclaredTest):
+    def test_the_life_of_a_group(self):
+        self.declare({"count": 4, "env": {"TOKEN": "hunter2"}}, setup="echo built > /built", pool=1)
+        self.assertNotIn("hunter2", self.user.run("apply").stdout)
+        self.assert_settled()
+        self.assertEqual([(r["state"], r["node"]) for r in self.resources("sandbox")],
+                         [("ready", "dev/0")] * 2 + [("ready", "dev/1")] * 2)
+        self.assertRegex(self.user.run("status").stdout, r"sandbox/eval/3 +ready +dev/1 +box")
+        self.assertEqual(self.inside("eval/3", "echo $SANDBOX_INDEX $TOKEN; cat /built; touch /mine"),
+                         "3 hunter2\nbuilt\n")
+        self.assertNotIn(b"hunter2", b"".join(p.read_bytes() for p in self.user.state.glob("journal*")))
+
+        for state in ["stopped", "running"]:
+            self.declare({"count": 4, "env": {"TOKEN": "hunter2"}, "state": state},
+                         setup="echo built > /built", pool=1)
+            self.user.run("apply")
+        self.inside("eval/3", "test -e /mine")
+
+        self.user.run("sandbox", "delete", "eval/3")
+        self.assertEqual(self.user.actions(), [("create", "sandbox/eval/3")])
+        self.user.run("apply")
+        self.inside("eval/3", "test ! -e /mine")
+
+        self.user.run("sandbox", "create", "box")
+        self.user.write(json.dumps({"project": "lab", "clusters": {"dev": self.cluster}}))
+        self.assertIn("it has 5 sandboxes", self.user.run("apply", status=2).stderr)
+        self.user.run("apply", "--approve", "sandbox")
+        self.assertEqual(self.resources("template") + self.resources("sandbox"), [])
+
+    def test_an_edited_image_destroys_nothing(self):
+        self.declare({"count": 1})
+        self.user.run("apply")
+        (self.image / "motd").write_text("second\n")
+        self.assertEqual(self.user.actions(), [("update", "template/box")])
+        self.assertIn("keeps an earlier image", self.user.run("apply", "--yes").stderr)
+        self.assertEqual(self.inside("eval", "cat /motd"), "first\n")
+        self.assertEqual(self.user.run("sandbox", "run", "box", "--", "cat", "/motd").stdout, "second\n")
+        self.user.run("apply", "--replace", "sandbox/eval", "--yes")
+        self.assertEqual(self.inside("eval", "cat /motd"), "second\n")
+
+    def test_a_failed_setup_shows_its_output_and_is_run_again(self):
+        self.declare({"count": 1}, setup="echo no such package; false")
+        self.assertIn("no such package", self.user.run("apply", status=2).stderr)
+        self.assertEqual([r["state"] for r in self.resources("template")], ["failed"])
+        self.assertEqual(self.resources("sandbox"), [])
+        self.declare({"count": 1}, setup="echo fine")
+        self.user.run("apply")
+        self.assert_settled()
+
+    def test_what_has_ended_is_not_run_again(self):
+        self.declare({"command": "exit 7"})
+        self.user.run("apply")
+        wait_until(lambda: self.resources("sandbox")[0].get("exit_status") == 7, "its command to end")
+        self.assert_settled()
+        self.declare({"command": "exit 7", "ttl": "100ms"})
+        self.user.run("apply")
+        wait_until(lambda: self.resources("sandbox")[0]["state"] == "expired", "it to expire")
+        self.user.run("apply")
+        self.assert_settled()
+        self.assertEqual(self.resources("sandbox")[0]["state"], "expired")
+
+    def test_a_plan_changes_nothing_and_stays_short(self):
+        self.user.write(json.dumps({"project": "lab", "clusters": {"dev": self.cluster}}))
+        self.user.run("apply")
+        before = set(tree(self.user.state / "local"))
+        self.declare({"count": 1000})
+        plan = self.user.run("plan").stdout
+        self.assertIn("create sandbox/eval/0..999", plan)
+        self.assertLess(len(plan.splitlines()), 20)
+        self.assertEqual(set(tree(self.user.state / "local")), before)
+        self.assertFalse((self.user.state / "image-digests").exists())
+
+    def test_destroy_leaves_no_process(self):
+        self.declare({"count": 2, "command": ["sleep", "1000"]}, pool=1)
+        self.user.run("apply")
+        (self.user.directory / "gpuprov.yaml").unlink()
+        self.assertIn("Nothing is left", self.user.run("destroy", "--yes").stdout)
+        self.assertEqual(processes_in(self.user.directory), [])
+
+    def test_the_quickstart_names_the_fix_where_user_namespaces_are_forbidden(self):
+        script = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
+        done = subprocess.run(["unshare", "-Ur", "sh", "-c", script, "sh", ROOT / "scripts/quickstart",
+                               BUILD / "gpuprov"], cwd=ROOT, env=self.user.env, text=True,
+                              capture_output=True, timeout=60)
+        self.assertEqual(done.returncode, 2)
+        self.assertRegex(done.stderr, r"template/shell: dev/0 cannot run it: .*max_user_namespaces")
+
+
+class OverSsh(DeclaredTest):
+    cluster = {"provider": "rack", "nodes": 2}
+
+    def setUp(self):
+        need(os.path.exists(SSHD), "openssh-server")
+        self.sshd = Sshd(hosts=3)
+        self.addCleanup(self.sshd.close)
+        self.providers = {"rack": {"type": "ssh", "hosts": self.sshd.logins,
+                                   "key_file": str(self.sshd.key_file)}}
+        super().setUp()
+
+    def test_a_folder_arrives_whole_and_follows_growth(self):
+        self.declare({"count": 2})
+        self.user.run("apply")
+        self.assertEqual(self.inside("eval/1", "stat -c %a /motd; readlink /bin/sh"), "640\nbusybox\n")
+        self.declare({"count": 2}, pool=1)
+        self.assertNotIn("sending", self.user.run("apply").stderr)
+        self.declare({"count": 3}, {"nodes": 3}, pool=1)
+        self.user.run("apply")
+        self.assertEqual([r["node"] for r in self.resources("sandbox")], ["dev/0", "dev/1", "dev/2"])
+        self.assert_settled()
+        wait_until(lambda: not list(self.sshd.home.glob(".gpuprov/**/work/.gpuprov-image*")),
+                   "the copies to be removed")
+
+    def test_an_archive_and_a_host_that_goes_silent(self):
+        with tarfile.open(self.user.directory / "box.tar", "w") as archive:
+            archive.add(self.image, ".")
+        self.declare({"count": 2}, image="./box.tar")
+        self.user.run("apply")
+        ids = [r["id"] for r in self.resources("sandbox")]
+        self.sshd.stop()
+        self.assertEqual({r["state"] for r in self.resources("sandbox")}, {"unknown"})
+        self.assertNotIn("sandbox/", str(self.user.actions(status=None)))
+        self.sshd.start()
+        self.assert_settled()
+        self.assertEqual([r["id"] for r in self.resources("sandbox")], ids)
+        self.assertEqual(self.inside("eval/0", "cat /motd"), "first\n")
