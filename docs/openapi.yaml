@@ -585,6 +585,7 @@ components:
       type: object
       properties:
         machine: {type: string}
+        work: {type: string}
         cpus: {$ref: "#/components/schemas/Capacity"}
         memory: {$ref: "#/components/schemas/Capacity"}
         gpus: {$ref: "#/components/schemas/Capacity"}

@@ -139,7 +139,7 @@ void method_node(struct manager *manager, struct call *call)
     result = json_object_new_object();
     uname(&system);
     json_set_string(result, "machine", system.machine);
-    json_set_string(result, "work", options->work);
+    json_set_string(result, "work", manager->work);
     room_set(result, "cpus", options->cpus, options->cpus - manager->cpus_used);
     room_set(result, "memory", options->memory, options->memory - manager->memory_used);
     room_set(result, "gpus", array_length(gpus), assign_free_count(manager, gpus));

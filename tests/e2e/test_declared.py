@@ -6,15 +6,11 @@ import subprocess
 import tarfile
 
 from tests.support.lifecycle import UserTest, processes_in, tree
-from tests.support.program import BUILD, ROOT, need, wait_until
+from tests.support.program import BUILD, ROOT, may_unshare, need, wait_until
 from tests.support.sshd import SSHD, Sshd
 
 BUSYBOX = "/bin/busybox"
 APPLETS = "sh cat echo false ls readlink sleep stat test touch".split()
-
-
-def may_unshare():
-    return subprocess.run(["unshare", "-Ur", "true"], stderr=subprocess.DEVNULL).returncode == 0
 
 
 class DeclaredTest(UserTest):
@@ -127,10 +123,11 @@ class Local(DeclaredTest):
         self.assertEqual(processes_in(self.user.directory), [])
 
     def test_the_quickstart_names_the_fix_where_user_namespaces_are_forbidden(self):
-        script = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
-        done = subprocess.run(["unshare", "-Ur", "sh", "-c", script, "sh", ROOT / "scripts/quickstart",
-                               BUILD / "gpuprov"], cwd=ROOT, env=self.user.env, text=True,
-                              capture_output=True, timeout=60)
+        script = ("echo 0 > /proc/sys/user/max_user_namespaces &&"
+                  ' exec setpriv --inh-caps=-all --ambient-caps=-all "$@"')
+        done = subprocess.run(["unshare", "--map-user=1000", "--map-group=1000", "--keep-caps", "sh", "-c",
+                               script, "sh", ROOT / "scripts/quickstart", BUILD / "gpuprov"],
+                              cwd=ROOT, env=self.user.env, text=True, capture_output=True, timeout=60)
         self.assertEqual(done.returncode, 2)
         self.assertRegex(done.stderr, r"template/shell: dev/0 cannot run it: .*max_user_namespaces")
 

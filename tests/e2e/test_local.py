@@ -13,7 +13,7 @@ import termios
 import time
 
 from tests.support.lifecycle import UserTest, processes_in
-from tests.support.program import BUILD, ROOT, wait_until
+from tests.support.program import BUILD, ROOT, may_unshare, need, wait_until
 
 
 class LocalTest(UserTest):

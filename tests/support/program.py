@@ -23,6 +23,10 @@ def need(condition, what):
     raise unittest.SkipTest(f"needs {what}")
 
 
+def may_unshare():
+    return subprocess.run(["unshare", "-Ur", "true"], stderr=subprocess.DEVNULL).returncode == 0
+
+
 def wait_until(condition, what, seconds=30, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
