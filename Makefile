@@ -114,6 +114,8 @@ $(BUILD)/examples/pipe: examples/transfer/pipe.c | library
 
 test-integration: $(RDMA_DRIVER) $(RDMA_DRIVER)_static $(BUILD)/examples/pipe
 
+test-integration: $(BUILD)/tests/integration/image_driver
+
 run: all ## Bring up the quickstart on this machine
 	@scripts/quickstart $(BUILD)/gpuprov
 

@@ -15,6 +15,7 @@ nav:
   - sandbox-runtimes.md
   - sandbox-network.md
   - sandbox-gpus.md
+  - sandbox-images.md
   - safety.md
   - aws.md
   - ssh.md

@@ -144,6 +144,9 @@ static void test_modes_owners_and_times_are_kept_but_no_privilege(void)
     ASSERT_INT(status_of(root, "p").st_mode, S_IFIFO | 0640);
     ASSERT_INT(status_of(root, "su").st_mode, S_IFREG | 0755);
     ASSERT_INT(status_of(root, "null").st_mode, 0);
+    CU_ASSERT(chdir(root->path) == 0 && chmod("shut", 0700) == 0 && chmod("shut/in", 0700) == 0);
+    ASSERT_INT(status_of(root, "shut/in/old").st_mode, 0);
+    ASSERT_INT(status_of(root, "shut/in/new").st_size, 1);
 }
 
 /* The model maps each path to its text, or to "" for a directory. Names are one letter long. */
