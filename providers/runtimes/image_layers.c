@@ -29,6 +29,7 @@ struct tap {
     const char *digest; /* NULL if there is nothing to check */
     struct hash *hash;
     struct error err;
+    size_t length;
 };
 
 static la_ssize_t tap_read(tar_reader *unused, void *arg, const void **data)
@@ -38,6 +39,21 @@ static la_ssize_t tap_read(tar_reader *unused, void *arg, const void **data)
 
     if (count > 0 && tap->digest)
         hash_add(tap->hash, *data, (size_t)count);
+    return count;
+}
+
+/* Some tools end a layer without filling its last block. The digest shows that nothing is lost. */
+static la_ssize_t tap_read_padded(tar_reader *reader, void *arg, const void **data)
+{
+    static const char zeros[512];
+    struct tap *tap = arg;
+    la_ssize_t count = tap_read(reader, tap, data);
+
+    if (count == 0) {
+        *data = zeros;
+        count = (la_ssize_t)(-tap->length % sizeof zeros);
+    }
+    tap->length += (size_t)MAX(count, 0);
     return count;
 }
 
@@ -51,10 +67,10 @@ static bool tap_verify(struct tap *tap, struct error *err)
     return !tap->err.kind && (!tap->digest || hash_verify(tap->hash, tap->digest, err));
 }
 
-static bool tap_open(struct tap *tap, tar_reader *reader, struct error *err)
+static bool tap_open(struct tap *tap, tar_reader *reader, archive_read_callback *read,
+                     struct error *err)
 {
-    return archive_read_open(reader, tap, NULL, tap_read, NULL) == ARCHIVE_OK ||
-           tar_error(reader, err);
+    return archive_read_open(reader, tap, NULL, read, NULL) == ARCHIVE_OK || tar_error(reader, err);
 }
 
 static ssize_t nothing_read(void *self, const void **data, struct error *err)
@@ -68,7 +84,7 @@ static bool decompressor_open(struct tap *packed, tar_reader *reader, struct inp
     struct archive_entry *header;
     int status;
 
-    if (!tap_open(packed, reader, err))
+    if (!tap_open(packed, reader, tap_read, err))
         return false;
     status = archive_read_next_header(reader, &header);
     *plain = (struct input){ status == ARCHIVE_EOF ? nothing_read : tar_read, reader };
@@ -109,8 +125,9 @@ static bool layer_read(struct stack *stack, const struct layer *layer, const str
     if (str_equal(layer->digest, layer->diff_id))
         plain.digest = NULL;
     read = decompressor_open(&packed, decompressor, &plain.input, err) &&
-           tap_open(&plain, reader, err) && tar_each(reader, entry_take, stack, err) &&
-           tap_verify(&plain, err) && tap_verify(&packed, err);
+           tap_open(&plain, reader, tap_read_padded, err) &&
+           tar_each(reader, entry_take, stack, err) && tap_verify(&plain, err) &&
+           tap_verify(&packed, err);
     /* The first failure is the cause of those that follow it. */
     if (packed.err.kind || plain.err.kind)
         *err = packed.err.kind ? packed.err : plain.err;

@@ -112,6 +112,18 @@ static void test_a_new_docker_archive_with_no_tag(void)
     assert_archives("image", NULL, "a=1");
 }
 
+static void test_a_layer_need_not_fill_its_last_block(void)
+{
+    g_autoptr(GBytes) whole = rig_tar("a=1"), bare = g_bytes_new_from_bytes(whole, 0, 513);
+    g_autofree char *id = digest_of(g_bytes_get_data(bare, NULL), 513);
+    g_autofree char *config = g_strdup_printf("{\"rootfs\": {\"diff_ids\": [\"%s\"]}}", id);
+
+    rig_write("saved/layer", bare);
+    rig_write_text("saved/config", config);
+    rig_write_text("saved/manifest.json", "[{\"Config\": \"config\", \"Layers\": [\"layer\"]}]");
+    assert_archives("saved", NULL, "a=1");
+}
+
 static void test_a_plain_root_archive(void)
 {
     rig_write_text("files/manifest.json", "{}");
@@ -239,6 +251,7 @@ const struct test tests[] = {
     { TEST(test_a_layout_and_its_archives) },
     { TEST(test_an_old_docker_archive) },
     { TEST(test_a_new_docker_archive_with_no_tag) },
+    { TEST(test_a_layer_need_not_fill_its_last_block) },
     { TEST(test_a_plain_root_archive) },
     { TEST(test_what_is_no_archive_is_refused) },
     { TEST(test_the_configuration_gives_env_and_workdir) },

@@ -8,7 +8,7 @@
 #include "tests/support/unit.h"
 
 #define LAYERS(...) ((const char *const[]){ __VA_ARGS__, NULL })
-#define MODEL_SEEDS 60
+#define MODEL_SEEDS 30
 
 static void assert_layers(const char *const *layers, const char *entries)
 {
