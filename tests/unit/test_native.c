@@ -92,7 +92,7 @@ static void test_init_is_out_of_the_workloads_reach(void)
     for (size_t i = 0; i < G_N_ELEMENTS(refused); i++)
         ASSERT_TEXT(box_rig_run(rig, box, refused[i]) > 0 ? "refused" : refused[i], "refused");
     box_rig_run(rig, box,
-                "for s in KILL STOP INT HUP QUIT SEGV USR1; do kill -$s 1; done; kill -9 -1");
+                "for s in KILL STOP INT HUP QUIT ABRT USR1; do kill -$s 1; done; kill -9 -1");
     ASSERT_TEXT(box_rig_says(rig, box, "cat /proc/self/oom_score_adj"), "1000\n");
     ASSERT_INT(rig->ended, 0);
 }
