@@ -48,6 +48,7 @@ static bool entries_remove(int at, GPtrArray *stack)
 
     if (!listing)
         return false;
+    /* cppcheck-suppress readdirCalled */
     while (good && (entry = readdir(listing)))
         if (!str_equal(entry->d_name, ".") && !str_equal(entry->d_name, ".."))
             good = entry_remove(at, entry->d_name, entry->d_type == DT_DIR, stack);

@@ -37,6 +37,7 @@ void test_command_gets_exactly_what_it_was_given(void)
         rig, box,
         (struct box_command){ WORDS("sh", "-c", "echo $# ${#3}", "sh", "", large, large, large) });
     ASSERT_TEXT(rig->output->str, "4 100000\n");
+    CU_ASSERT(inheritable >= 0);
     /* The fourth is the listing's own. */
     command_run(rig, box, (struct box_command){ WORDS("ls", "/proc/self/fd") });
     ASSERT_TEXT(rig->output->str, "0\n1\n2\n3\n");

@@ -45,7 +45,7 @@ static inline struct native *native_of(const struct native_box *box)
 struct runtime *native_new(const struct runtime_ops *ops, const struct site *site);
 void native_free(struct runtime *runtime);
 struct box *native_open(struct runtime *runtime, const char *uid);
-void native_close(struct box *box);
+void native_close(struct box *base);
 bool native_check(struct runtime *runtime, const struct box_config *config, struct error *err);
 /* Whether the spawner has room for a request. It is started if it is not running. */
 bool spawner_ready(struct native *native, struct error *err);
@@ -57,17 +57,17 @@ void box_watch(struct native_box *box, pid_t pid);
 void box_adopt(struct native_box *box);
 
 /* operation.c */
-struct future *native_start(struct box *box, const struct box_config *config);
+struct future *native_start(struct box *base, const struct box_config *config);
 struct future *native_stop(struct box *box, int64_t grace_ms);
-struct future *native_destroy(struct box *box);
+struct future *native_destroy(struct box *base);
 /* Goes on with what waited for init to end. False if nothing did. */
 bool operation_resume(struct native_box *box);
 void operation_cancel(struct native_box *box);
 
 /* process.c */
 struct box_process *native_exec(struct box *box, const struct box_command *command);
-void native_signal(struct box_process *process, int number);
-void native_release(struct box_process *process);
+void native_signal(struct box_process *base, int number);
+void native_release(struct box_process *base);
 
 #define NATIVE_OPS(its_name, its_check)                                                            \
     {                                                                                              \

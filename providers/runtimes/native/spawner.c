@@ -67,7 +67,7 @@ static bool filter_compile(struct sock_fprog *filter, struct error *err)
     int status;
 
     if (child == 0)
-        _exit(filter_export(fd) != 0);
+        _exit(filter_export(fd) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
     if (child < 0 || waitpid(child, &status, 0) != child || status != 0)
         return error_set(err, ERR_FAILED, "cannot compile the filter of system calls");
     bytes = lseek(fd, 0, SEEK_CUR);
