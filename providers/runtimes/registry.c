@@ -163,7 +163,8 @@ static json_object *cached_read(const struct pull *pull, const char *digest, int
 static void pull_check_config(struct pull *pull)
 {
     const char *digest = json_get_string(json_get(pull->manifest, "config"), "digest");
-    g_autoptr(json_object) config = cached_read(pull, digest, &(int64_t){ 0 }, &pull->err);
+    int64_t size = 0;
+    g_autoptr(json_object) config = cached_read(pull, digest, &size, &pull->err);
 
     if (config)
         config_check(config, pull->machine, json_length(json_get(pull->manifest, "layers")),

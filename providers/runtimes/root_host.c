@@ -123,7 +123,7 @@ static GPtrArray *private_paths(const char *state)
 {
     GPtrArray *paths = g_ptr_array_new_with_free_func(free);
     FILE *accounts = fopen("/etc/passwd", "re");
-    struct passwd entry, *account;
+    struct passwd entry = { 0 }, *account = NULL;
     char line[4096];
 
     private_add(paths, state);

@@ -29,6 +29,8 @@ static struct archive *writer_new(int (*format)(struct archive *), enum packing 
     if (packing != PACK_PLAIN)
         (packing == PACK_GZIP ? archive_write_add_filter_gzip
                               : archive_write_add_filter_zstd)(writer);
+    if (packing == PACK_GZIP) /* so that the same layer is the same blob a second later */
+        archive_write_set_filter_option(writer, "gzip", "timestamp", NULL);
     archive_write_set_bytes_in_last_block(writer, 1);
     g_assert(archive_write_open(writer, out, NULL, output_append, NULL) == ARCHIVE_OK);
     return writer;
