@@ -73,7 +73,7 @@ static void tag_read(void *arg, const struct http_response *response, const stru
 
     if (err)
         pull->err = *err;
-    pull_end(pull, err ? NULL : digest_of(response->body->str, response->body->len));
+    pull_end(pull, response ? digest_of(response->body->str, response->body->len) : NULL);
 }
 
 static void tag_ask(struct pull *pull, const char *method,
