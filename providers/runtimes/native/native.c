@@ -113,11 +113,12 @@ bool spawner_ready(struct native *native, struct error *err)
 bool native_check(struct runtime *runtime, const struct box_config *config, struct error *err)
 {
     struct native *native = (struct native *)runtime;
+    struct box_config limits = cgroup_limits(native, config);
 
     if (!native->probed)
         native->probed = namespaces_probe(&runtime->site->ids, err);
     return native->probed && storage_check(runtime->site, config, err) &&
-           cgroups_check(native->cgroups, config, err);
+           cgroups_check(native->cgroups, &limits, err);
 }
 
 int box_connect(const struct box *box)

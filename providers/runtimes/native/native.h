@@ -11,6 +11,7 @@ struct native {
     struct runtime base;
     struct cgroups *cgroups;
     char *tool; /* the path of the OCI runtime that confines its boxes, if one does */
+    bool tool_counts_pids;
     bool probed;
     int spawner, spawner_pidfd; /* or -1 */
 };
@@ -39,6 +40,14 @@ struct native_box {
 static inline struct native *native_of(const struct native_box *box)
 {
     return (struct native *)box->base.runtime;
+}
+
+static inline struct box_config cgroup_limits(const struct native *native,
+                                              const struct box_config *config)
+{
+    return (struct box_config){ .cpus = config->cpus,
+                                .memory = config->memory,
+                                .pids = native->tool_counts_pids ? 0 : config->pids };
 }
 
 /* native.c */

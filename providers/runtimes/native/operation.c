@@ -201,6 +201,7 @@ static void start_describe(const struct native_box *box, const struct cgroup_doo
 static bool start_prepare(struct native_box *box, struct message *start, struct error *err)
 {
     g_autofree char *directory = box_path(site_of(box), box->base.uid, NULL);
+    struct box_config limits = cgroup_limits(native_of(box), box->config);
     struct cgroup_door door;
 
     *start = (struct message){ MESSAGE_START, .fds = { -1, -1, -1 }, .fd_count = START_FD_DOOR };
@@ -211,7 +212,7 @@ static bool start_prepare(struct native_box *box, struct message *start, struct 
         return false;
     start->fds[START_FD_PLAN] = plan_write(&box->base, box->config, err);
     if (start->fds[START_FD_PLAN] < 0 ||
-        !cgroup_make(native_of(box)->cgroups, box->base.uid, box->config, &door, err))
+        !cgroup_make(native_of(box)->cgroups, box->base.uid, &limits, &door, err))
         return false;
     start_describe(box, &door, start);
     return true;

@@ -151,6 +151,7 @@ int plan_write(const struct box *box, const struct box_config *config, struct er
     json_set_int(plan, "login_uid", site->login_uid);
     json_set_int(plan, "login_gid", site->login_gid);
     json_set_int(plan, "shm_bytes", storage_shm_bytes(config));
+    json_set_int(plan, "pids", config->pids);
     json_set_bool(plan, "gpus", config->gpus);
     binds_write(binds, config->root->binds);
     binds_write(binds, config->binds);
@@ -175,6 +176,7 @@ bool plan_read(int fd, struct plan *plan, struct error *err)
         .login_uid = json_get_int(from, "login_uid"),
         .login_gid = json_get_int(from, "login_gid"),
         .shm_bytes = json_get_int(from, "shm_bytes"),
+        .pids = json_get_int(from, "pids"),
         .gpus = json_get_bool(from, "gpus"),
         .binds = g_array_new(false, false, sizeof(struct bind)),
     };

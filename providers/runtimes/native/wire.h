@@ -70,7 +70,7 @@ struct plan {
     struct layer layer;
     uid_t login_uid;
     gid_t login_gid;
-    int64_t shm_bytes;
+    int64_t shm_bytes, pids;
     bool gpus;
     GArray *binds; /* of struct bind */
 };

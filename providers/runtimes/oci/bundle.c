@@ -30,7 +30,20 @@ static json_object *object_add(json_object *list)
     return item;
 }
 
-static json_object *process_json(const char *words, const char *capabilities)
+/* Every process of the box has one user, and none the capability to raise this. */
+static json_object *pids_json(int64_t pids)
+{
+    json_object *limits = json_object_new_array();
+    json_object *limit = object_add(limits);
+
+    json_set_string(limit, "type", "RLIMIT_NPROC");
+    json_set_int(limit, "soft", pids);
+    json_set_int(limit, "hard", pids);
+    return limits;
+}
+
+static json_object *process_json(const struct tool *tool, const struct plan *plan,
+                                 const char *words, const char *capabilities)
 {
     static const char *const sets[] = { "bounding", "effective", "permitted" };
     json_object *process = json_object_new_object();
@@ -47,13 +60,15 @@ static json_object *process_json(const char *words, const char *capabilities)
     for (size_t i = 0; i < G_N_ELEMENTS(sets); i++)
         json_set(held, sets[i], words_json(capabilities));
     json_set(process, "capabilities", held);
+    if (tool->own_kernel && plan->pids)
+        json_set(process, "rlimits", pids_json(plan->pids));
     return process;
 }
 
 /* With a capability that they lack, it is out of the commands' reach from its first instruction. */
-json_object *bundle_attend(void)
+json_object *bundle_attend(const struct tool *tool, const struct plan *plan)
 {
-    return process_json(CONTAINER_PROGRAM " attend /", "CAP_SETPCAP");
+    return process_json(tool, plan, CONTAINER_PROGRAM " attend /", "CAP_SETPCAP");
 }
 
 static void mount_add(json_object *mounts, const char *type, const char *source, const char *dest,
@@ -67,17 +82,20 @@ static void mount_add(json_object *mounts, const char *type, const char *source,
     json_set(mount, "options", words_json(options));
 }
 
-/* A bind has its flags already, and locked. */
-static json_object *mounts_json(const struct plan *plan, const GArray *binds)
+/* A bind has its flags already, and locked. A kernel of its own brings its /dev. */
+static json_object *mounts_json(const struct tool *tool, const struct plan *plan,
+                                const GArray *binds)
 {
     g_autofree char *shm =
         g_strdup_printf("nosuid nodev mode=1777 size=%" G_GINT64_FORMAT, plan->shm_bytes);
     json_object *mounts = json_object_new_array();
 
     mount_add(mounts, "proc", "proc", "/proc", "nosuid nodev noexec");
-    mount_add(mounts, "tmpfs", "tmpfs", "/dev", "ro nosuid noexec mode=755 size=64k");
-    mount_add(mounts, "devpts", "devpts", "/dev/pts",
-              "nosuid noexec newinstance ptmxmode=0666 mode=0620 max=128");
+    if (!tool->own_kernel) {
+        mount_add(mounts, "tmpfs", "tmpfs", "/dev", "ro nosuid noexec mode=755 size=64k");
+        mount_add(mounts, "devpts", "devpts", "/dev/pts",
+                  "nosuid noexec newinstance ptmxmode=0666 mode=0620 max=128");
+    }
     if (plan->shm_bytes)
         mount_add(mounts, "tmpfs", "shm", "/dev/shm", shm);
     if (plan->gpus)
@@ -151,8 +169,8 @@ json_object *bundle_config(const struct tool *tool, const struct plan *plan, con
     json_set_string(config, "hostname", BOX_HOSTNAME);
     json_set_string(root, "path", STAGE "/" STORAGE_ROOT);
     json_set(config, "root", root);
-    json_set(config, "process", process_json(CONTAINER_PROGRAM " inside pause", ""));
-    json_set(config, "mounts", mounts_json(plan, binds));
+    json_set(config, "process", process_json(tool, plan, CONTAINER_PROGRAM " inside pause", ""));
+    json_set(config, "mounts", mounts_json(tool, plan, binds));
     json_set(config, "linux", linux_json(tool));
     return config;
 }

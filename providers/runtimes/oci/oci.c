@@ -56,6 +56,7 @@ static bool oci_check(struct runtime *runtime, const struct box_config *config, 
         return error_set(err, ERR_UNAVAILABLE,
                          "%s cannot be given GPUs; use the runtime native, crun or runc",
                          tool->name);
+    native->tool_counts_pids = tool->own_kernel;
     if (!native->tool)
         native->tool = tool_locate(tool->name);
     if (!native->tool)

@@ -28,7 +28,7 @@ struct tool {
     const char *const *flags, *const *run_flags; /* before any command, and after `run` */
     /*
      * It has a kernel of its own, so the container's processes are not the node's: all of it goes
-     * in the cgroups, and its terminals, sockets and devices are not real.
+     * in the cgroups, it counts `pids` itself, and its terminals and devices are not real.
      */
     bool own_kernel;
 };
@@ -49,7 +49,7 @@ bool stage_build(const struct warden *warden, const struct birth *birth, struct 
 
 /* bundle.c: config.json, for mounts that are on the stage under their index, and `attend`'s. */
 json_object *bundle_config(const struct tool *tool, const struct plan *plan, const GArray *binds);
-json_object *bundle_attend(void);
+json_object *bundle_attend(const struct tool *tool, const struct plan *plan);
 
 /* warden.c: `gpuprov-agent oci-spawner TOOL` is as spawner_main(), for wardens. */
 bool oci_spawner_main(const char *path, struct error *err);

@@ -121,6 +121,6 @@ bool stage_build(const struct warden *warden, const struct birth *birth, struct 
     bind_add(binds, (char *)plan->program, CONTAINER_PROGRAM, false);
     return draft_make(err) && binds_stage(birth, binds, err) &&
            document_store(DRAFT "/config.json", bundle_config(warden->tool, plan, binds), err) &&
-           document_store(DRAFT "/attend.json", bundle_attend(), err) && draft_move(err) &&
-           cgroups_withhold(err);
+           document_store(DRAFT "/attend.json", bundle_attend(warden->tool, plan), err) &&
+           draft_move(err) && cgroups_withhold(err);
 }

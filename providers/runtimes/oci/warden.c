@@ -148,12 +148,20 @@ static bool warden_enter(struct birth *birth, struct error *err)
     return unit_leave(&birth->plan, err);
 }
 
+/*
+ * The kernel locks a mount's flags against a user namespace below the one that made it, and crun
+ * would otherwise clear them. Root's warden has yet to enter one; anybody else's enters a second.
+ */
 static bool warden_lay_out(struct birth *birth, struct error *err)
 {
-    return stage_build(&self, birth, err);
+    if (!stage_build(&self, birth, err))
+        return false;
+    return birth->privileged ||
+           (unshare(CLONE_NEWUSER) == 0 && ids_map_self(&(struct id_map){ .count = 1 })) ||
+           namespaces_refused(err);
 }
 
-/* Root's mounts so far belong to the node's user namespace, where the tool could change none. */
+/* The mounts so far belong to the user namespace above, where the tool could add none. */
 static bool container_start(struct birth *birth, struct error *err)
 {
     g_autoptr(GPtrArray) words = g_ptr_array_new();
