@@ -113,6 +113,7 @@ $(BUILD)/examples/pipe: examples/transfer/pipe.c | library
 	@$(LINK) $$(pkg-config --cflags --libs $(abspath $(BUILD))/gpuprov-transfer.pc)
 
 test-integration: $(RDMA_DRIVER) $(RDMA_DRIVER)_static $(BUILD)/examples/pipe
+test-integration: $(addprefix $(BUILD)/tests/,unit/test_native integration/oci_suite integration/cgroup_driver)
 
 test-integration: $(BUILD)/tests/integration/image_driver
 

@@ -15,6 +15,8 @@ FETCH = "wget -qO- http://{}:8080/"
 
 
 class Enclosure(unittest.TestCase):
+    runtime = "native"
+
     def test_policy_follows_a_sandbox_through_its_life(self):
         unshare = ["unshare", f"--map-user={os.geteuid() or 65534}", f"--map-group={os.getegid() or 65534}",
                    "--keep-caps", "--net", "--mount"]
@@ -23,7 +25,8 @@ class Enclosure(unittest.TestCase):
             done = subprocess.run(
                 [*unshare, "sh", "tests/support/far_network.sh", scratch, sys.executable, "-B", "-m",
                  "unittest", f"{__name__}.Enclosed.policy_follows_a_sandbox"],
-                cwd=ROOT, env={**os.environ, ENCLOSED: "1"}, capture_output=True, text=True, timeout=300)
+                cwd=ROOT, env={**os.environ, ENCLOSED: self.runtime}, capture_output=True, text=True,
+                timeout=300)
         self.assertEqual(done.returncode, 0, done.stderr)
         need("skipped" not in done.stderr, "sandboxes inside a user namespace")
 
@@ -39,7 +42,7 @@ class Enclosed(AgentTest):
     def policy_follows_a_sandbox(self):
         self.assertIn(ENCLOSED, os.environ)
         self.put_template(setup=FETCH.format("other.example.com") + " >/fetched", setup_network="internet",
-                          pool=1)
+                          pool=1, runtime=os.environ[ENCLOSED])
         wait_until(lambda: self.call("GET", "templates")["templates"][0]["warm"], "a warm clone")
         self.create(boot="pool", network_policy={"authority": "cluster", "network": ALLOW})
         self.assertEqual(self.shell("grep far /fetched")["status"], 0)

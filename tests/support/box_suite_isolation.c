@@ -19,14 +19,18 @@ void test_box_sees_nothing_of_the_node(void)
     box = box_rig_start(rig, NULL);
     ASSERT_INT(box_rig_run(rig, box, look), 1);
     ASSERT_TEXT(box_rig_says(rig, box, "cd /../..; echo *"), "bin dev etc proc root sys tmp\n");
-    ASSERT_TEXT(box_rig_says(rig, box, "set /proc/[0-9]*; echo $#"), "2\n");
+    /* Process 1 and this shell, and under an OCI runtime the shell's parent. */
+    ASSERT_TEXT(box_rig_says(rig, box, "set /proc/[0-9]*; echo $#"),
+                box_suite_ops == &native_ops ? "2\n" : "3\n");
     ASSERT_TEXT(box_rig_says(rig, box, "cat /proc/*/environ 2>&1 | grep -c hunter2 || :"), "0\n");
     ASSERT_TEXT(box_rig_says(rig, box,
                              "find / -path /proc -prune -o -path /sys -prune -o "
                              "'(' -type s -o -type b ')' -print"),
                 "");
     ASSERT_TEXT(box_rig_says(rig, box, "hostname"), BOX_HOSTNAME "\n");
-    ASSERT_TEXT(box_rig_says(rig, box, "ip -o link show up | cut -d: -f2; ip route"), " lo\n");
+    ASSERT_TEXT(
+        box_rig_says(rig, box, "ip -o link show up | cut -d: -f2; ip route | sed '/ dev lo /d'"),
+        " lo\n");
     ASSERT_TEXT(box_rig_says(rig, box,
                              "cat /proc/keys /proc/timer_list /proc/kcore 2>/dev/null | head -c 1"),
                 "");
@@ -264,5 +268,6 @@ void test_disk_limit_holds_everywhere(void)
 
         ASSERT_TEXT(box_rig_run(rig, box, script) == 1 ? "refused" : places[i], "refused");
     }
-    CU_ASSERT(box_rig_run(rig, box, "cd /tmp; seq 20000 | xargs touch 2>/dev/null") > 0);
+    CU_ASSERT(box_rig_run(rig, box, "cd /tmp; for i in $(seq 20000); do : >$i; done") > 0);
+    ASSERT_CONTAINS(rig->output->str, "No space left");
 }

@@ -1,17 +1,7 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# The first process of a guest of rdma_rig.py. The kernel's command line sets NUMBER.
+# Readies a guest of rdma_rig.py. The kernel's command line sets NUMBER.
 set -e
-
-/bin/busybox --install -s /bin
-export PATH=/opt:/bin
-mkdir -p /proc /sys /dev /tmp
-mount -t proc proc /proc
-mount -t sysfs sysfs /sys
-mount -t devtmpfs dev /dev
-for module in /modules/*; do
-    insmod "$module"
-done
 
 # This shell prefers its own ip, tc and setpriv to those on the path.
 /opt/ip link set lo up
@@ -21,10 +11,3 @@ for cable in 0 1 2; do
 done
 rdma link add rxe0 type rxe netdev eth0
 rdma link add rxe1 type rxe netdev eth1
-
-# Held open, so that the ports keep their settings and lose no input between programs.
-exec 3<>/dev/ttyS1 4<>/dev/ttyS2
-stty raw -echo clocal <&3
-stty raw -echo clocal <&4
-echo READY >&3
-sh /dev/ttyS1 >&3 2>&3

@@ -4,159 +4,48 @@
              eth1, rxe1  192.0.2.5/30 --- 192.0.2.6/30   eth1, rxe1
              eth2        192.0.2.9/30 --- 192.0.2.10/30  eth2
 
-Each cable is a Unix socket, so the guests reach nothing but each other. A guest has three serial
-ports: the kernel's console, which joins the test's output; a shell; and the standard streams of
-one program under test.
+Each cable is a Unix socket, so the guests reach nothing but each other.
 """
 import pathlib
-import re
-import shlex
 import shutil
-import socket
-import subprocess
 import tempfile
 
-from tests.support.program import RIGS, need, wait_until
+from tests.support.guest import Guest, Image, need_qemu
+from tests.support.program import wait_until
 
-KERNEL = RIGS / "kernel"
 MODULES = ["virtio_pci", "virtio_net", "crc32_generic", "rdma_rxe", "sch_netem", "sch_tbf"]
 CABLES = 3
 TCP_CABLE = 2
-ANSWER_SECONDS_MAX = 180
-
-
-def output_of(*command, **options):
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=120,
-                          **options).stdout
 
 
 def address(number, cable):
     return f"192.0.2.{4 * cable + number}"
 
 
-class Image:
-    """The guests' root file system, which is an initramfs."""
-
-    def __init__(self, root):
-        self.root = root
-
-    def add(self, source, path):
-        target = self.root / str(path).lstrip("/")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, target)
-
-    def add_linked(self, source, path):
-        """Adds a program or a library, with the shared libraries that it needs."""
-        self.add(source, path)
-        listing = subprocess.run(["ldd", source], capture_output=True, text=True, timeout=60)
-        for library in re.findall(r"(/\S+) \(0x", listing.stdout):
-            self.add(library, library)
-
-    def add_system(self):
-        self.add(pathlib.Path(__file__).with_name("rdma_guest.sh"), "init")
-        self.add(shutil.which("busybox"), "bin/busybox")
-        for name in "ip", "tc", "rdma", "setpriv":
-            self.add_linked(shutil.which(name), f"opt/{name}")
-        # libibverbs finds a provider by its .driver file, so ldd does not know of it.
-        self.add("/etc/libibverbs.d/rxe.driver", "etc/libibverbs.d/rxe.driver")
-        for provider in pathlib.Path("/usr/lib").glob("*/libibverbs/librxe-*.so"):
-            self.add_linked(provider, provider)
-        version = next((KERNEL / "lib/modules").iterdir()).name
-        plan = output_of("modprobe", "-d", KERNEL, "-S", version, "--show-depends", "-a", *MODULES,
-                         text=True)
-        for order, module in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.M))):
-            self.add(module, f"modules/{order:02}.ko")
-
-    def pack(self, path):
-        files = sorted(self.root.rglob("*"))
-        for each in files:
-            each.chmod(0o755)  # for the guests' ordinary user, whatever the umask is here
-        names = "\n".join(str(each.relative_to(self.root)) for each in files)
-        output_of("cpio", "--quiet", "-o", "-H", "newc", "-O", path, input=names, text=True,
-                  cwd=self.root)
+def add_rdma(image):
+    image.add_system("rdma_guest.sh", MODULES)
+    for name in "ip", "tc", "rdma":
+        image.add_linked(shutil.which(name), f"opt/{name}")
+    # libibverbs finds a provider by its .driver file, so ldd does not know of it.
+    image.add("/etc/libibverbs.d/rxe.driver", "etc/libibverbs.d/rxe.driver")
+    for provider in pathlib.Path("/usr/lib").glob("*/libibverbs/librxe-*.so"):
+        image.add_linked(provider, provider)
 
 
-class Serial:
-    """Lines to and from a serial port of a guest."""
-
-    def __init__(self, path):
-        self.listener = socket.socket(socket.AF_UNIX)
-        self.listener.settimeout(ANSWER_SECONDS_MAX)
-        self.listener.bind(str(path))
-        self.listener.listen()
-        self.stream = None
-
-    def accept(self):
-        with self.listener, self.listener.accept()[0] as connection:
-            connection.settimeout(ANSWER_SECONDS_MAX)
-            self.stream = connection.makefile("rw", errors="replace")
-
-    def send(self, line):
-        print(line, file=self.stream, flush=True)
-
-    def until(self, word):
-        """The lines before the one that starts with the word, and the rest of that one."""
-        lines = []
-        try:
-            for line in self.stream:
-                if line.startswith(word):
-                    return "".join(lines), line[len(word):].strip()
-                lines.append(line)
-        except TimeoutError:
-            pass
-        raise AssertionError(f"the guest did not answer; it said:\n{''.join(lines)}")
-
-    def close(self):
-        (self.stream or self.listener).close()
-
-
-class Guest:
-    def __init__(self, number, directory):
-        self.number = number
-        self.shell = Serial(directory / f"shell{number}")
-        self.program = Serial(directory / f"program{number}")
-        command = [
-            "qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "512", "-nodefaults",
-            "-display", "none", "-no-reboot", "-kernel", next(KERNEL.glob("boot/vmlinuz-*")),
-            "-initrd", "initramfs", "-append",
-            f"console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests NUMBER={number}",
-            "-serial", "stdio", "-serial", f"unix:shell{number}",
-            "-serial", f"unix:program{number}"]
-        for cable in range(CABLES):
-            command += [
-                "-netdev", f"stream,id=c{cable},addr.type=unix,addr.path=cable{cable},"
-                           f"server={'on' if number == 1 else 'off'}",
-                "-device", f"virtio-net-pci,netdev=c{cable},romfile=,"
-                           f"mac=52:54:00:00:{number:02}:{cable:02}"]
-        # setpriv ends the guest with the test, however the test ends.
-        self.qemu = subprocess.Popen(["setpriv", "--pdeathsig", "KILL", *command], cwd=directory,
-                                     stdin=subprocess.DEVNULL)
-
-    def run(self, command):
-        """The output of a shell command, which must succeed."""
-        self.shell.send(f"sh -ec {shlex.quote(command)} </dev/null; echo \"\nEXIT $?\"")
-        output, status = self.shell.until("EXIT")
-        if status != "0":
-            raise AssertionError(f"guest {self.number}: {command}: {output}")
-        return output.strip()
-
-    def start(self, command):
-        """Starts a program whose standard streams are self.program."""
-        self.run(f"sh -ec {shlex.quote(command)} <>/dev/ttyS2 >&0 2>&0 &")
-
-    def close(self):
-        self.qemu.kill()
-        self.qemu.wait()
-        self.shell.close()
-        self.program.close()
+def cable_options(number):
+    for cable in range(CABLES):
+        yield from [
+            "-netdev", f"stream,id=c{cable},addr.type=unix,addr.path=cable{cable},"
+                       f"server={'on' if number == 1 else 'off'}",
+            "-device", f"virtio-net-pci,netdev=c{cable},romfile=,"
+                       f"mac=52:54:00:00:{number:02}:{cable:02}"]
 
 
 class Rig:
     """Boots both guests. `files` maps a path in the guests to a program or a library here."""
 
     def __init__(self, files):
-        need(KERNEL.is_dir() and all(map(shutil.which, ["qemu-system-x86_64", "busybox", "cpio"])),
-             "QEMU and a kernel for it: run scripts/install-packages integration")
+        need_qemu()
         self.directory = pathlib.Path(tempfile.mkdtemp(prefix="gpuprov-rdma-"))
         self.guests = []
         try:
@@ -167,12 +56,12 @@ class Rig:
 
     def boot(self, files):
         image = Image(self.directory / "root")
-        image.add_system()
+        add_rdma(image)
         for path, source in files.items():
             image.add_linked(source, path)
         image.pack(self.directory / "initramfs")
         for number in 1, 2:
-            self.guests.append(guest := Guest(number, self.directory))
+            self.guests.append(guest := Guest(number, self.directory, cable_options(number)))
             guest.shell.accept()
             guest.program.accept()
             wait_until(lambda: len(list(self.directory.glob("cable*"))) == CABLES, "the cables")
