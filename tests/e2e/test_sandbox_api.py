@@ -272,6 +272,38 @@ class LongDirectory(AgentTest):
         self.assertEqual(done.stdout, b"a\n")
 
 
+class Elevated(AgentTest):
+    """An agent that is root for a login that is not, as after sudo on a node."""
+
+    LOGIN = 61000
+
+    def setUp(self):
+        need(os.geteuid() == 0, "root, to work for another user")
+        super().setUp()
+        record = json.loads((self.home / "login.json").read_text())
+        self.agent("stop", self.home)
+        self.home.mkdir()
+        (self.home / "login.json").write_text(json.dumps(
+            {**record, "uid": self.LOGIN, "gid": self.LOGIN, "groups": [], "elevated": True}))
+        self.user.directory.chmod(0o711)
+        for path in self.home, self.home / "login.json":
+            os.chown(path, self.LOGIN, self.LOGIN)
+        self.agent("start", self.home)
+
+    def test_sandboxes_work_and_the_agents_other_files_stay_the_logins(self):
+        self.put_template(setup="echo built >/file")
+        for rank, extra in enumerate([{"gpus_per_node": 0}, {}]):
+            self.create(f"job{rank}", settings={"mounts": [{"source": ".", "dest": "/w", "writable": True}]})
+            self.assertEqual(self.shell(f"cp /file /w/{rank}", f"job{rank}")["status"], 0)
+            self.wire("configure", {"digest": "d", "cluster": "c", "rank": 0, **extra,
+                                    "peers": [{"rank": 0, "address": "127.0.0.1"}]})
+            done = self.wire("setup", {"script": f"cat {rank}", "digest": str(rank), "wait_ms": 60000})
+            self.assertEqual(done["tail"], "built\n")
+            owners = {path.name: path.lstat().st_uid for path in [*self.home.iterdir(), self.home / "work/0"]}
+            self.assertEqual([name for name in owners if owners[name] != self.LOGIN], ["sandboxes"])
+            self.restart(signal.SIGKILL)
+
+
 class Roles(AgentTest):
     def setUp(self):
         need(os.geteuid() == 0, "root, to be other users")

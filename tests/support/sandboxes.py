@@ -8,6 +8,7 @@ import pathlib
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import unittest
 
@@ -126,6 +127,27 @@ class AgentTest(unittest.TestCase):
         response = self.connection.ask(verb, path, body)
         answer = json.loads(response.read())
         self.assertEqual(response.status, code, answer)
+        return answer
+
+    def wire(self, method, params, bridged=False):
+        """The result of a call on the agent's own wire, made directly or through `connect`."""
+        call = json.dumps({"method": method, "params": params}).encode()
+        with contextlib.ExitStack() as stack:
+            if bridged:
+                peer, theirs = map(stack.enter_context, socket.socketpair())
+                bridge = subprocess.Popen([AGENT, "connect", self.home], stdin=theirs, stdout=theirs)
+                stack.callback(bridge.wait, 60)
+                stack.callback(peer.shutdown, socket.SHUT_WR)
+            else:
+                peer = stack.enter_context(socket.socket(socket.AF_UNIX))
+                peer.connect(str(self.home / "agent.sock"))
+            peer.settimeout(60)
+            peer.sendall(struct.pack(">3I", len(call), 1, 3) + call)
+            answers = stack.enter_context(peer.makefile("rb"))
+            answers.readline()
+            length, _, kind = struct.unpack(">3I", answers.read(12))
+            answer = json.loads(answers.read(length))
+        self.assertEqual(kind, 4, answer)
         return answer
 
     def refused(self, code, status, part, *request):
