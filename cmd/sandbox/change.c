@@ -28,6 +28,8 @@ int verb_create(const struct client *client, struct error *err)
     json_set_string(params, "id", id);
     sandbox =
         client_call(client, node, (struct agent_call){ "create", params, CHANGE_TIMEOUT_MS }, err);
+    if (!sandbox && id && err->kind == ERR_UNREACHABLE)
+        error_prefix(err, "cannot tell whether sandbox %s was made", id);
     if (!sandbox)
         return -1;
     print(stdout, COLOR_NONE, "%s\n", json_get_string(sandbox, "id"));

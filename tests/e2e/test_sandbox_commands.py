@@ -181,6 +181,9 @@ class Gpuprov(UserTest):
         self.assertEqual(self.sandbox("run", "box", "--", "cat; exit 3", input="a", status=3).stdout, "a")
         made = self.sandbox("create", "box", "--ttl", "1h").stdout.strip()
         self.assertRegex(made, "^dev-[01]-[0-9a-f]{12}$")
+        self.assertIn("another --id", self.sandbox("create", "box", "--id", "eval", status=1).stderr)
+        for _ in range(2):
+            self.assertEqual(self.sandbox("create", "box", "--id", made, "--ttl", "1h").stdout, made + "\n")
         self.ask(1, "POST", "sandboxes", {"template": "box", "id": "theirs"})
         put(self.user.directory, {"file": b"text"})
         for name in made, "theirs", "eval/1":
