@@ -104,7 +104,7 @@ struct future *registry_resolve(struct world *world, const char *reference)
 
     if (pull->client.reference && pull->client.reference->digest)
         pull_end(pull, g_strdup(pull->client.reference->digest));
-    else if (pull->err.kind)
+    else if (!pull->client.reference || pull->err.kind)
         pull_end(pull, NULL);
     else
         tag_ask(pull, "HEAD", tag_heard);

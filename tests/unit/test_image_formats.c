@@ -160,7 +160,7 @@ static void test_the_configuration_gives_env_and_workdir(void)
         "image", LAYERS(""),
         "{\"config\": {\"Env\": [\"PATH=/opt\", \"A=b=c\", \"bad\"], \"WorkingDir\": \"w/x\"}}");
     root = rig_root("image", &err);
-    CU_ASSERT_PTR_NOT_NULL_FATAL(root);
+    g_assert(root != NULL);
     ASSERT_INT(root->env->len, 3);
     ASSERT_TEXT(array_at(root->env, 0), "PATH=/opt");
     ASSERT_TEXT(array_at(root->env, 1), "A=b=c");

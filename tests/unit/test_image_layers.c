@@ -129,7 +129,7 @@ static void test_modes_owners_and_times_are_kept_but_no_privilege(void)
     root = rig_root("image", &err);
     umask(mask);
     ASSERT_TEXT(err.text, "");
-    CU_ASSERT_PTR_NOT_NULL_FATAL(root);
+    g_assert(root != NULL);
     ASSERT_INT(status_of(root, "shut").st_mode, S_IFDIR);
     ASSERT_INT(status_of(root, "ro").st_mode, S_IFDIR | 0555);
     ASSERT_INT(status_of(root, "ro").st_mtime, RIG_MTIME);

@@ -93,7 +93,7 @@ static void test_a_directory_is_copied(void)
     make("from", "bin/a=1 755; bin/b=>bin/a; l->/bin; p|; ro/ 555; ro/f=2; .wh.x=3");
     CU_ASSERT(chmod(rig_path("from/bin/a"), 06755) == 0 && symlink("from", rig_path("link")) == 0);
     root = rig_root("link", &err);
-    CU_ASSERT_PTR_NOT_NULL_FATAL(root);
+    g_assert(root != NULL);
     assert_list(root->path, ".wh.x=3; bin/; bin/a=1; bin/b=1; l->/bin; p|; ro/; ro/f=2");
     ASSERT_INT(status_of(root->path, "bin/a").st_mode, S_IFREG | 0755);
     ASSERT_INT(status_of(root->path, "bin/a").st_nlink, 2);
@@ -153,7 +153,7 @@ static void test_the_cache_serves_only_an_unchanged_source(void)
         ASSERT_TEXT(digest("a", "cache"), digest("a", NULL));
         g_usleep(10000);
     }
-    CU_ASSERT_PTR_NOT_NULL_FATAL(text);
+    g_assert(text != NULL);
     g_strlcpy(g_strrstr(text, "sha256:"), planted, strlen(planted) + 1);
     rig_write_text(note, text);
     ASSERT_TEXT(digest("a", "cache"), planted);
@@ -170,7 +170,7 @@ static void test_host_shows_the_system_and_nothing_private(void)
     g_autofree char *first = image_digest(IMAGE_HOST, NULL, &err);
 
     ASSERT_TEXT(err.text, "");
-    CU_ASSERT_PTR_NOT_NULL_FATAL(root);
+    g_assert(root != NULL);
     CU_ASSERT(digest_check(first, &err));
     ASSERT_TEXT(((struct bind *)array_at(root->binds, 0))->dest, "/usr");
     EACH(const struct bind, bind, root->binds)
