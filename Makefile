@@ -31,7 +31,7 @@ BOTH := cmd/common cmd/sandbox
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
 BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
 
-.PHONY: all library packages run test test-integration test-races bench lint format sanitize docs clean help
+.PHONY: all library packages run test test-integration test-gpu test-races bench lint format sanitize docs clean help
 .SECONDARY:
 
 all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent library ## Build both programs and the library
@@ -127,6 +127,9 @@ test: all $(UNIT_TESTS) ## Unit and end-to-end tests; T=word picks some
 test-integration: all ## Tests against moto and software RDMA; needs root
 	@scripts/install-packages test integration
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
+
+test-gpu: all ## Tests on a real NVIDIA GPU
+	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' gpu
 
 bench: all $(BENCH_PROGRAMS) ## Measure beside the peers; needs root
 	@scripts/install-packages test integration bench

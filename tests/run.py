@@ -1,7 +1,7 @@
 """Runs the suites of the named tiers side by side, and sums them up.
 
-A suite is a CUnit program built from tests/unit, or a unittest module in tests/e2e or
-tests/integration. A word picks the suites, or else the tests, whose names contain it.
+A suite is a CUnit program built from tests/unit, or a unittest module in another folder
+of tests. A word picks the suites, or else the tests, whose names contain it.
 """
 import argparse
 import concurrent.futures
@@ -62,7 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=pathlib.Path, default=ROOT / "build")
     parser.add_argument("--match", default="")
-    parser.add_argument("tiers", nargs="+", choices=["unit", "e2e", "integration"])
+    parser.add_argument("tiers", nargs="+", choices=["unit", "e2e", "integration", "gpu"])
     options = parser.parse_args()
     build = options.build.resolve()
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count() + 1) as pool:
