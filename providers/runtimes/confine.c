@@ -2,15 +2,20 @@
 
 #include <errno.h>
 #include <sched.h>
+#include <seccomp.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/personality.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 
 #define NAMESPACES                                                                                 \
     (CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS |     \
      CLONE_NEWCGROUP)
 /* The kernel reads no more of an int, whatever the rest of its register holds. */
 #define INT_BITS 0xffffffff
+/* The level at which libseccomp makes a binary tree, which loads five times as fast as a list. */
+#define OPTIMIZE_TREE 2
 
 const char *const confine_masked_paths[] = {
     "/proc/acpi",
@@ -112,4 +117,50 @@ GArray *confine_rules(void)
         g_array_append_val(rules, rule);
     }
     return rules;
+}
+
+static int rule_add(scmp_filter_ctx context, const struct syscall_rule *rule)
+{
+    int number = seccomp_syscall_resolve_name(rule->name);
+    struct scmp_arg_cmp test = { rule->argument, SCMP_CMP_MASKED_EQ, rule->mask, rule->value };
+
+    if (number < 0)
+        return 0;
+    return seccomp_rule_add_array(context,
+                                  rule->refusal ? SCMP_ACT_ERRNO(rule->refusal) : SCMP_ACT_ALLOW,
+                                  number, rule->mask ? 1 : 0, &test);
+}
+
+static int filter_export(int fd)
+{
+    g_autoptr(GArray) rules = confine_rules();
+    scmp_filter_ctx context = seccomp_init(SCMP_ACT_ERRNO(ENOSYS));
+    int failure = seccomp_attr_set(context, SCMP_FLTATR_CTL_OPTIMIZE, OPTIMIZE_TREE);
+
+    if (!failure)
+        failure = seccomp_attr_set(context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS);
+    for (guint i = 0; !failure && i < rules->len; i++)
+        failure = rule_add(context, &g_array_index(rules, struct syscall_rule, i));
+    if (!failure)
+        failure = seccomp_export_bpf(context, fd);
+    seccomp_release(context);
+    return failure;
+}
+
+/* In a child: each init would tidy the heap that this leaves, and so own a copy of it. */
+bool confine_filter(struct sock_fprog *filter, struct error *err)
+{
+    AUTO_FD fd = memfd_create("filter", MFD_CLOEXEC);
+    pid_t child = fork();
+    off_t bytes;
+    int status;
+
+    if (child == 0)
+        _exit(filter_export(fd) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
+    if (child < 0 || waitpid(child, &status, 0) != child || status != 0)
+        return error_set(err, ERR_FAILED, "cannot compile the filter of system calls");
+    bytes = lseek(fd, 0, SEEK_CUR);
+    filter->len = bytes / sizeof *filter->filter;
+    filter->filter = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0);
+    return filter->filter != MAP_FAILED || error_errno(err, "cannot read the filter");
 }

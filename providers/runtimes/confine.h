@@ -3,7 +3,9 @@
  */
 #pragma once
 
-#include "base/base.h"
+#include <linux/filter.h>
+
+#include "base/error.h"
 
 /* Where no rule matches, a call gives ENOSYS, so that a library falls back to an older one. */
 struct syscall_rule {
@@ -16,6 +18,11 @@ struct syscall_rule {
 
 /* Of struct syscall_rule. The caller unrefs it. */
 GArray *confine_rules(void);
+/*
+ * The rules compiled, in memory that is never freed. They are for this processor's own calling
+ * convention, and a call by any other ends the process.
+ */
+bool confine_filter(struct sock_fprog *filter, struct error *err);
 
 /* Each ends in NULL. A path may not exist. */
 extern const char *const confine_masked_paths[];

@@ -9,7 +9,6 @@
 #include "providers/runtimes/native/spawner.h"
 
 #include <errno.h>
-#include <seccomp.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -25,56 +24,6 @@
 
 #define SAVE_PAUSE_MS SECONDS(30)
 #define DISCARD_POLL_MS 100
-
-/* The level at which libseccomp makes a binary tree, which loads five times as fast as a list. */
-#define OPTIMIZE_TREE 2
-
-static int rule_add(scmp_filter_ctx context, const struct syscall_rule *rule)
-{
-    int number = seccomp_syscall_resolve_name(rule->name);
-    struct scmp_arg_cmp test = { rule->argument, SCMP_CMP_MASKED_EQ, rule->mask, rule->value };
-
-    if (number < 0)
-        return 0;
-    return seccomp_rule_add_array(context,
-                                  rule->refusal ? SCMP_ACT_ERRNO(rule->refusal) : SCMP_ACT_ALLOW,
-                                  number, rule->mask ? 1 : 0, &test);
-}
-
-/* For this processor's own calling convention. A call by any other ends the process. */
-static int filter_export(int fd)
-{
-    g_autoptr(GArray) rules = confine_rules();
-    scmp_filter_ctx context = seccomp_init(SCMP_ACT_ERRNO(ENOSYS));
-    int failure = seccomp_attr_set(context, SCMP_FLTATR_CTL_OPTIMIZE, OPTIMIZE_TREE);
-
-    if (!failure)
-        failure = seccomp_attr_set(context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS);
-    for (guint i = 0; !failure && i < rules->len; i++)
-        failure = rule_add(context, &g_array_index(rules, struct syscall_rule, i));
-    if (!failure)
-        failure = seccomp_export_bpf(context, fd);
-    seccomp_release(context);
-    return failure;
-}
-
-/* In a child: each init would tidy the heap that this leaves, and so own a copy of it. */
-static bool filter_compile(struct sock_fprog *filter, struct error *err)
-{
-    AUTO_FD fd = memfd_create("filter", MFD_CLOEXEC);
-    pid_t child = fork();
-    off_t bytes;
-    int status;
-
-    if (child == 0)
-        _exit(filter_export(fd) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
-    if (child < 0 || waitpid(child, &status, 0) != child || status != 0)
-        return error_set(err, ERR_FAILED, "cannot compile the filter of system calls");
-    bytes = lseek(fd, 0, SEEK_CUR);
-    filter->len = bytes / sizeof *filter->filter;
-    filter->filter = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0);
-    return filter->filter != MAP_FAILED || error_errno(err, "cannot read the filter");
-}
 
 static struct birth birth_from(const struct message *start, const struct init_ops *ops,
                                const struct sock_fprog *filter)
@@ -200,7 +149,7 @@ bool spawner_serve(const char *directory, const struct init_ops *ops, struct err
     umask(022);
     if (chdir(directory) != 0)
         return error_errno(err, "%s", directory);
-    if (!filter_compile(&filter, err))
+    if (!confine_filter(&filter, err))
         return first_refuse(err);
     prctl(PR_SET_NAME, "gpuprov-spawner");
     signal(SIGCHLD, SIG_IGN);
