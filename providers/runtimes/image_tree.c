@@ -338,6 +338,7 @@ static bool leaf_write(struct tree *tree, const char *name, const struct tree_en
     const struct timespec times[] = { entry->mtime, entry->mtime };
     int parent = tree->last.fd;
 
+    g_assert(entry->target || !S_ISLNK(entry->mode));
     node_get(tree->last.node, name)->mode = entry->mode;
     if (S_ISREG(entry->mode) && !regular_write(parent, name, entry, err))
         return false;
