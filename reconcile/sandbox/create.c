@@ -181,6 +181,14 @@ static void create_fill(struct sandbox *sandbox, const struct call *call)
                  !ready && json_get_bool(call->params, "skip_dirty"));
 }
 
+static bool wait_for_creation(struct wait *wait, const struct error *failure)
+{
+    /* Its creator is told that it failed, so it must not come up later. */
+    if (failure && !wait->sandbox->record.removed && wait->admitted)
+        cleanup_discard(wait->sandbox, "unwritten");
+    return wait_for_running(wait, failure);
+}
+
 static void create_admit(struct node_template *tpl, struct call *call, json_object *given)
 {
     g_autoptr(json_object) merged = settings_merge(tpl->defaults, given);
@@ -200,7 +208,7 @@ static void create_admit(struct node_template *tpl, struct call *call, json_obje
     json_replace(&sandbox->parsed_from, json_object_get(merged));
     json_replace(&sandbox->settings, json_object_get(merged));
     create_fill(sandbox, call);
-    wait_begin(tpl->manager, &(struct wait){ call, wait_for_running, sandbox });
+    wait_begin(tpl->manager, &(struct wait){ call, wait_for_creation, sandbox });
 }
 
 void method_create(struct manager *manager, struct call *call)

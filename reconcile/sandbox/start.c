@@ -236,12 +236,8 @@ bool wait_for_running(struct wait *wait, const struct error *failure)
     struct sandbox *sandbox = wait->sandbox;
     bool gone = sandbox->record.removed;
 
-    if (failure) {
-        /* Its creator is told that it failed, so it must not come up later. */
-        if (wait->admitted && !gone && json_get(wait->call->params, "template"))
-            cleanup_discard(sandbox, "unwritten");
+    if (failure)
         return wait_unwritten(wait, failure);
-    }
     if (!gone && (IN_STATE(sandbox, STARTING) || cleanup_job(sandbox)) &&
         !(IN_STATE(sandbox, STOPPING) && !sandbox->fresh && !sandbox->cause))
         return false;
