@@ -338,11 +338,10 @@ static bool leaf_write(struct tree *tree, const char *name, const struct tree_en
     const struct timespec times[] = { entry->mtime, entry->mtime };
     int parent = tree->last.fd;
 
-    g_assert(entry->target || !S_ISLNK(entry->mode));
     node_get(tree->last.node, name)->mode = entry->mode;
     if (S_ISREG(entry->mode) && !regular_write(parent, name, entry, err))
         return false;
-    if ((S_ISLNK(entry->mode) && symlinkat(entry->target, parent, name) != 0) ||
+    if ((S_ISLNK(entry->mode) && entry->target && symlinkat(entry->target, parent, name) != 0) ||
         (S_ISFIFO(entry->mode) && (mkfifoat(parent, name, 0600) != 0 ||
                                    fchmodat(parent, name, entry->mode & ACCESSPERMS, 0) != 0)))
         return error_errno(err, "cannot make it");
