@@ -264,15 +264,6 @@ static bool door_open(const GPtrArray *places, const char *uid, struct cgroup_do
     return true;
 }
 
-bool cgroup_open(struct cgroups *cgroups, const char *uid, struct cgroup_door *door,
-                 struct error *err)
-{
-    g_autoptr(GPtrArray) places = places_read(cgroups, err);
-
-    *door = (struct cgroup_door){ .directory = -1 };
-    return places && door_open(places, uid, door, err);
-}
-
 static bool directory_remove(const char *directory, const char *name, struct error *err)
 {
     g_autofree char *path = g_build_filename(directory, name, NULL);

@@ -32,9 +32,6 @@ bool cgroups_check(struct cgroups *cgroups, const struct box_config *config, str
 /* Makes the cgroups that the limits need, which may be none, and sets them. Can be repeated. */
 bool cgroup_make(struct cgroups *cgroups, const char *uid, const struct box_config *config,
                  struct cgroup_door *door, struct error *err);
-/* The door of what cgroup_make() made, here or in an earlier agent. */
-bool cgroup_open(struct cgroups *cgroups, const char *uid, struct cgroup_door *door,
-                 struct error *err);
 /* None is success. ERR_BUSY while a process is still leaving. */
 bool cgroup_remove(struct cgroups *cgroups, const char *uid, struct error *err);
 /* Once no box is left: removes what they shared. */

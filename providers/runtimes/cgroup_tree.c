@@ -210,7 +210,10 @@ bool hierarchy_check(const struct hierarchy *hierarchy, const char *controller, 
                          errno == EROFS ? "it is read-only, so mount it writable, which in a "
                                           "container takes --privileged"
                                         : FIX_DELEGATE);
-    if (!hierarchy->v2 || (source = controller_source(hierarchy, controller)))
+    if (!hierarchy->v2)
+        return true;
+    source = controller_source(hierarchy, controller);
+    if (source)
         return true;
     if (!file_lists(hierarchy->top, "cgroup.controllers", controller))
         return error_set(err, ERR_UNAVAILABLE,

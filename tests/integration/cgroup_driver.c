@@ -1,6 +1,6 @@
 /*
- * cgroup_driver.c - `cgroup_driver SITE MEMORY` puts a child in a box's cgroup. It prints the child's
- * cgroups and then its own, and removes it all. A refusal is printed in their place.
+ * cgroup_driver.c - `cgroup_driver SITE MEMORY` puts a child in a box's cgroup. It prints the
+ * child's cgroups and then its own, and removes it all. A refusal is printed in their place.
  */
 #include <stdio.h>
 #include <stdlib.h>

@@ -80,11 +80,19 @@ class CgroupV2(unittest.TestCase):
         self.delegate("slice/unit")
         self.passes(f"{AS_USER} /build/tests/unit/test_native _limit_", 4)
 
-    def test_limits_hold_under_crun_and_runc(self):
+    def limit_holds_under(self, tool, limit):
+        for prefix in "", AS_USER:
+            with self.subTest(prefix=prefix):
+                self.passes(f"OCI_RUNTIME={tool} {prefix} /build/tests/integration/oci_suite {limit}", 1)
+
+    def test_a_limit_holds_under_runc(self):
         self.delegate("slice/unit")
-        for prefix, tool in ("", "crun"), (AS_USER, "crun"), ("", "runc"), (AS_USER, "runc"):
-            with self.subTest(prefix=prefix, tool=tool):
-                self.passes(f"OCI_RUNTIME={tool} {prefix} /build/tests/integration/oci_suite pids_limit", 1)
+        self.limit_holds_under("runc", "pids_limit")
+
+    def test_a_limit_holds_under_crun_and_systemd(self):
+        self.guest.run("mkdir -p /run/systemd/system")
+        self.delegate("slice")
+        self.limit_holds_under("crun", "memory_limit")
 
     def test_a_killed_agent_leaves_nothing(self):
         self.passes("/build/tests/unit/test_native outlives_its_opener", 1)
