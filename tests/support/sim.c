@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "reconcile/link/link.h"
 #include "reconcile/sandbox/declared/declared.h"
+#include "reconcile/sandbox/options.h"
 
 #define USUAL_RUNNER "main"
 
@@ -39,6 +40,8 @@ struct sim *sim_new_in(uint64_t seed, const char *directory)
     };
     if (!g_mkdtemp(sim->home))
         g_error("cannot make a directory in %s", directory);
+    cloud->directory = sim->home;
+    cloud->outbox_max = OUTBOX_MAX;
     registry_init(&sim->registry);
     return sim;
 }
@@ -54,12 +57,12 @@ void sim_free(struct sim *sim)
 
     if (!sim)
         return;
+    registry_done(&sim->registry);
+    sim_cloud_free(sim->cloud);
     if (!file_remove_tree(sim->home, &err))
         g_error("%s", err.text);
-    registry_done(&sim->registry);
     g_ptr_array_unref(sim->runs);
     g_array_unref(sim->faults);
-    sim_cloud_free(sim->cloud);
     g_free(sim->home);
     g_free(sim);
 }

@@ -15,6 +15,7 @@ static void sim_instance_free(void *pointer)
     g_free(instance->token);
     g_free(instance->image);
     g_free(instance->public_key);
+    sim_manager_free(instance->agent.manager);
     g_free(instance->agent.digest);
     json_object_put(instance->agent.config);
     json_object_put(instance->agent.links);

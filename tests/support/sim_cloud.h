@@ -64,8 +64,9 @@ struct sim_agent {
     int64_t setup_ends_ms;
     int64_t setup_status;
     unsigned setup_runs;
-    unsigned host_key; /* another number is another key */
-    char *login_key;   /* the last private key that was let in */
+    unsigned host_key;           /* another number is another key */
+    struct sim_manager *manager; /* NULL until it is first called */
+    char *login_key;             /* the last private key that was let in */
 };
 
 struct sim_instance {
@@ -114,6 +115,11 @@ struct sim_cloud {
     const char *agent_digest;
     const char *address_here; /* of the machine that runs gpuprov, as instances see it */
     json_object *links_here;
+    const char *directory;     /* where the nodes' managers keep their files */
+    int64_t template_status;   /* what a template's setup exits with */
+    const char *disk_problem;  /* why no sandbox can have a limit on its disk */
+    const char *start_failure; /* why no sandbox starts */
+    unsigned outbox_max;       /* of the managers that start from now on */
 
     /* The simulator's. */
     GRand *random;
@@ -121,7 +127,8 @@ struct sim_cloud {
     GPtrArray *instances, *sides; /* all that there ever were, by number */
     GPtrArray *dying;
     GHashTable *sides_by_name;
-    unsigned live, peak;    /* instances that are not yet gone */
+    unsigned live, peak; /* instances that are not yet gone */
+    unsigned boxes_started, template_setups;
     unsigned ready_deleted; /* instances that were once ready, and deleted through the API */
 };
 
@@ -205,3 +212,17 @@ json_object *sim_agent_serve(struct sim_cloud *cloud, const struct host_keys *pi
 /* The same for a link's calls, once logged in. With no instance, they are to `here`. */
 json_object *sim_links_serve(struct sim_cloud *cloud, struct sim_instance *instance,
                              const struct agent_call *call, int64_t *took_ms, struct error *err);
+
+/* sim_sandboxes.c */
+
+/* A call of the sandbox API, as the operator. It gives the result, or the refusal. */
+json_object *sim_sandboxes_serve(struct sim_cloud *cloud, struct sim_instance *instance,
+                                 const char *method, json_object *params, int64_t *took_ms);
+/* The same behind gpuprov's back, with ' for " in its parameters. It must succeed. */
+json_object *sim_sandboxes_call(struct sim_cloud *cloud, const char *name, const char *method,
+                                const char *format, ...) G_GNUC_PRINTF(4, 5);
+/* Sorted, with ranks, as in "eval/0@0 eval/1@1:stopped mine@0". It lasts until the next. */
+const char *sim_sandboxes(struct sim_cloud *cloud);
+/* Ends every box of a node, and starts its manager again. */
+void sim_sandboxes_reboot(struct sim_cloud *cloud, const char *name);
+void sim_manager_free(struct sim_manager *node);
