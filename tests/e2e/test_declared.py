@@ -1,9 +1,13 @@
 """Templates and declared sandboxes, with the real programs: on `local`, and over a real sshd."""
+import hashlib
+import http.server
+import io
 import json
 import os
 import shutil
 import subprocess
 import tarfile
+import threading
 
 from tests.support.lifecycle import UserTest, processes_in, tree
 from tests.support.program import BUILD, ROOT, may_unshare, need, wait_until
@@ -11,6 +15,51 @@ from tests.support.sshd import SSHD, Sshd
 
 BUSYBOX = "/bin/busybox"
 APPLETS = "sh cat echo false ls readlink sleep stat test touch".split()
+
+
+class Registry(http.server.ThreadingHTTPServer):
+    """Serves one tag of one image on loopback, by the pull half of the OCI distribution API."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.server.files.get(self.path.rpartition("/")[2])
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(body or "")))
+            self.end_headers()
+            if body and self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *unused):
+            pass
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), self.Handler)
+        self.reference = f"127.0.0.1:{self.server_port}/box:1"
+        self.files = {}
+        self.publish(folder)
+        threading.Thread(target=self.serve_forever, args=[0.02]).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+    def add(self, kind, body):
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        self.files[digest] = body
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": len(body)}
+
+    def publish(self, folder):
+        with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+            archive.add(folder, ".")
+        layer = self.add("layer.v1.tar", stream.getvalue())
+        config = {"os": "linux", "architecture": "arm64" if os.uname().machine == "aarch64" else "amd64",
+                  "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+        self.files["1"] = json.dumps({
+            "schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "config": self.add("config.v1+json", json.dumps(config).encode()), "layers": [layer]}).encode()
+        self.add("manifest.v1+json", self.files["1"])
 
 
 class DeclaredTest(UserTest):
@@ -82,6 +131,42 @@ class Local(DeclaredTest):
         self.assertEqual(self.user.run("sandbox", "run", "box", "--", "cat", "/motd").stdout, "second\n")
         self.user.run("apply", "--replace", "sandbox/eval", "--yes")
         self.assertEqual(self.inside("eval", "cat /motd"), "second\n")
+
+        self.image.rename(self.user.directory / "moved")
+        self.declare({"count": 1}, image="./moved")
+        self.assertEqual(self.user.actions(), [("update", "template/box")])
+        self.declare({"count": 1}, image="host")
+        self.assertIn(("replace", "sandbox/eval/0"), self.user.actions())
+
+    def test_a_tag_that_moves_and_a_registry_that_is_down(self):
+        registry = Registry(self.image)
+        self.addCleanup(registry.close)
+        self.declare({"count": 1}, image=registry.reference)
+        self.user.run("plan")
+        self.assertFalse((self.user.state / "images").exists())
+        self.user.run("apply")
+        (self.image / "motd").write_text("second\n")
+        registry.publish(self.image)
+        self.user.run("apply", "--yes")
+        self.assertEqual(self.inside("eval", "cat /motd"), "first\n")
+        self.assertEqual(self.user.run("sandbox", "run", "box", "--", "cat", "/motd").stdout, "second\n")
+
+        registry.files.clear()
+        self.assertIn("keeps the image that it has", self.user.run("plan", "--detailed-exitcode").stderr)
+        self.declare({"count": 1}, image=f"{registry.reference}x")
+        self.user.run("apply", "--yes", status=2)
+        self.assertEqual(self.inside("eval", "cat /motd"), "first\n")
+
+    def test_commands_say_what_they_cannot_find(self):
+        self.declare({"count": 2})
+        self.user.run("apply")
+        for words, message in [(["create", "bx"], "has no template bx; it has box"),
+                               (["stop", "eval"], "has the indices 0 to 1; name one"),
+                               (["stop", "sandbox/eval/2"], "has the indices 0 to 1")]:
+            self.assertIn(message, self.user.run("sandbox", *words, status=None).stderr)
+        for _ in range(4):
+            self.user.run("sandbox", "create", "box", "--id", "mine")
+        self.assertEqual(self.resources("template")[0]["on_demand"], 1)
 
     def test_a_failed_setup_shows_its_output_and_is_run_again(self):
         self.declare({"count": 1}, setup="echo no such package; false")

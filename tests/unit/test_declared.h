@@ -3,7 +3,6 @@
  */
 #pragma once
 
-#include "base/file.h"
 #include "tests/support/sim_assert.h"
 
 #define TEMPLATE_ON(cluster, fields) "templates:\n  box: {cluster: " cluster ", " fields "}\n"
@@ -22,12 +21,4 @@ static inline const char *field_of(struct sim *sim, const char *address, const c
 {
     sim_status(sim, NULL);
     return sim_field(sim, address, key);
-}
-
-static inline void image_write(const char *folder, const char *text)
-{
-    g_autofree char *path = g_build_filename(folder, "motd", NULL);
-    struct error err = { 0 };
-
-    CU_ASSERT(file_make_directory(folder, &err) && file_write(path, text, -1, 0644, &err));
 }

@@ -244,6 +244,38 @@ static void test_another_journal_adopts_what_matches(void)
     ASSERT_SANDBOXES("eval/0@0 eval/1@1 eval/2@0");
 }
 
+static void test_a_lost_journal_adopts_them_with_their_nodes(void)
+{
+    const char *yaml = TRAIN("nodes: 2, ssh: {key_file: ~/key}") TEMPLATE("") EVAL("count: 2");
+    AUTO(sim) sim = sim_new(1);
+
+    sim_write_key();
+    ASSERT_CONVERGED(sim_apply(sim, yaml));
+    ASSERT_UNFINISHED(sim_apply(sim, yaml, .runner = "second"));
+    ASSERT_CALLS("* sandbox_*", 0);
+    ASSERT_CONVERGED(sim_apply(sim, yaml, .runner = "second", .adopt = true));
+    ASSERT_SANDBOXES("eval/0@0 eval/1@1");
+    ASSERT_INT(sim->cloud->boxes_started, 2);
+}
+
+static void test_destroy_spares_those_on_a_protected_cluster(void)
+{
+    AUTO(sim) sim = sim_with(TRAIN("protect: true") TEMPLATE("") EVAL(""));
+
+    ASSERT_UNFINISHED(sim_destroy(sim, .yes = true));
+    ASSERT_REPORTS("sandbox/eval/0 is held: its node stays: it is protected");
+    ASSERT_SANDBOXES("eval/0@0");
+}
+
+static void test_they_follow_a_node_that_is_replaced(void)
+{
+    AUTO(sim) sim = sim_with(GROUP("count: 2, gpus: 8"));
+
+    ASSERT_CONVERGED(sim_apply(sim, GROUP("count: 2, gpus: 8"), .replace = "train/1", .yes = true));
+    ASSERT_ACTIONS("replace train/1, update template/box, replace sandbox/eval/1");
+    ASSERT_SANDBOXES("eval/0@0 eval/1@1");
+}
+
 static void test_a_target_leaves_the_rest_alone(void)
 {
     AUTO(sim) sim = sim_with(GROUP("count: 2"));
@@ -306,9 +338,7 @@ static void crash_everywhere(const char *before, const char *after, const char *
 
 static void test_a_crash_at_every_effect_duplicates_and_forgets_nothing(void)
 {
-    image_write("rootfs", "first");
-    crash_everywhere(TWO, TWO TEMPLATE_ON("train", "image: ./rootfs") EVAL("count: 2"),
-                     "eval/0@0 eval/1@1", 2);
+    crash_everywhere(TWO, TWO TEMPLATE("setup: make") EVAL("count: 2"), "eval/0@0 eval/1@1", 2);
     crash_everywhere(TRAIN("") TEMPLATE("") EVAL("count: 3"),
                      TRAIN("") TEMPLATE("pids: 9") EVAL("count: 2"), "eval/0@0 eval/1@0", 2);
     crash_everywhere(GROUP("count: 2"), GROUP("count: 2, state: stopped, ttl: 9d"),
@@ -334,6 +364,9 @@ const struct test tests[] = {
     { TEST(test_one_that_cannot_start_is_tried_again_unasked) },
     { TEST(test_a_lost_reply_makes_no_second_one) },
     { TEST(test_another_journal_adopts_what_matches) },
+    { TEST(test_a_lost_journal_adopts_them_with_their_nodes) },
+    { TEST(test_destroy_spares_those_on_a_protected_cluster) },
+    { TEST(test_they_follow_a_node_that_is_replaced) },
     { TEST(test_a_target_leaves_the_rest_alone) },
     { TEST(test_destroy_does_no_work_on_nodes_that_go) },
     { TEST(test_a_plan_from_the_journal_alone_calls_nobody) },

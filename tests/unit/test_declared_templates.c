@@ -1,11 +1,7 @@
 /*
  * The template kind on the simulated cloud, whose nodes run the shipped manager.
  */
-#include <stdio.h>
-
 #include "tests/unit/test_declared.h"
-
-#define FOLDER(fields) TEMPLATE_ON("train", "image: ./rootfs, " fields)
 
 static void test_it_is_put_on_every_node_and_follows_them(void)
 {
@@ -23,42 +19,6 @@ static void test_it_is_put_on_every_node_and_follows_them(void)
                                .replace = "train/1", .yes = true));
     ASSERT_TEXT(field_of(sim, "template/box", "warm"), "3");
     ASSERT_INT(sim->cloud->template_setups, 4);
-}
-
-static void test_an_image_goes_only_to_nodes_that_lack_it(void)
-{
-    AUTO(sim) sim = sim_new(1);
-
-    image_write("rootfs", "first");
-    ASSERT_CONVERGED(sim_apply(sim, TWO FOLDER("")));
-    ASSERT_CALLS("agent here link_sync", 1);
-    ASSERT_CONVERGED(sim_apply(sim, TWO FOLDER("pool: 1")));
-    ASSERT_CALLS("* link_*", 0);
-    ASSERT_CONVERGED(sim_apply(sim, TRAIN("nodes: 3") FOLDER("pool: 1")));
-    ASSERT_CALLS("agent train/0 link_*", 0);
-    ASSERT_CALLS("agent here link_sync", 1);
-}
-
-static void test_an_image_that_changes_or_moves_destroys_nothing(void)
-{
-    AUTO(sim) sim = sim_new(1);
-
-    image_write("rootfs", "first");
-    ASSERT_CONVERGED(sim_apply(sim, TWO FOLDER("") EVAL("")));
-    image_write("rootfs", "the second");
-    ASSERT_CONVERGED(sim_apply(sim, TWO FOLDER("") EVAL(""), .yes = true));
-    ASSERT_ACTIONS("update template/box");
-    ASSERT_PLAN_SAYS("image_digest");
-    ASSERT_REPORTS("1 of sandbox/eval keeps an earlier image; `--replace sandbox/eval`");
-    ASSERT_CONVERGED(sim_apply(sim, TWO FOLDER("") EVAL(""), .replace = "eval", .yes = true));
-    ASSERT_TEXT(sim->last->report->str, "");
-
-    CU_ASSERT(rename("rootfs", "moved") == 0);
-    ASSERT_CONVERGED(sim_apply(sim, TWO TEMPLATE_ON("train", "image: ./moved") EVAL("")));
-    ASSERT_ACTIONS("update template/box");
-    ASSERT_UNFINISHED(sim_apply(sim, GROUP("")));
-    ASSERT_LEFT("replace sandbox/eval/0 (approval)");
-    ASSERT_INT(sim->cloud->boxes_started, 2);
 }
 
 static void test_replace_builds_it_again_and_keeps_its_sandboxes(void)
@@ -160,7 +120,7 @@ static void test_mistakes_are_found_offline(void)
           "unknown cluster `trian`; did you mean `train`" },
         { TWO EVAL(""), "unknown template `box`; declare it under `templates`" },
         { TRAIN("wait_for: running") TEMPLATE(""), "a template needs the agents of train" },
-        { TWO FOLDER(""), "rootfs does not exist" },
+        { TWO TEMPLATE_ON("train", "image: ./rootfs"), "rootfs does not exist" },
         { "owner: ci\n" TWO TEMPLATE("ttl: 1h") EVAL(""), "give it `ttl: off`" },
     };
     AUTO(sim) sim = sim_new(1);
@@ -174,8 +134,6 @@ static void test_mistakes_are_found_offline(void)
 
 const struct test tests[] = {
     { TEST(test_it_is_put_on_every_node_and_follows_them) },
-    { TEST(test_an_image_goes_only_to_nodes_that_lack_it) },
-    { TEST(test_an_image_that_changes_or_moves_destroys_nothing) },
     { TEST(test_replace_builds_it_again_and_keeps_its_sandboxes) },
     { TEST(test_a_failed_setup_shows_its_tail_and_holds_its_sandboxes) },
     { TEST(test_what_a_node_cannot_run_is_refused_by_the_plan) },

@@ -52,6 +52,7 @@ struct host {
     /* Of this plan. */
     struct room free;
     int64_t population, siblings; /* all its sandboxes, and those of the group being placed */
+    const char *kept;             /* why nothing is to be deleted from it */
     struct task *vacated;
     struct lanes arrivals, departures;
     bool reported;
@@ -222,7 +223,8 @@ void sandboxes_diff(void *state, struct plan *plan);
 /* Whether it may have to place a sandbox. */
 bool sandbox_group_needs_room(const struct sandbox_group *group);
 
-void host_measure(struct host *host);
+/* Begins the plan of a host, once the clusters have theirs. */
+void host_measure(struct host *host, struct plan *plan);
 /* Counts a sandbox onto the host, or with -1 off it. */
 void host_charge(struct host *host, const struct room *shape, int change);
 /* The hosts that could run the group's sandboxes, which the caller unrefs. If none, says why. */

@@ -6,8 +6,14 @@
  */
 #include "reconcile/sandbox/declared/estate.h"
 
-void host_measure(struct host *host)
+void host_measure(struct host *host, struct plan *plan)
 {
+    const struct action *removal = host->node ? node_removal(host->node) : NULL;
+
+    /* What protects a node from a destroy protects what is on it. */
+    host->kept = removal && removal->op == OP_DELETE && removal->hold == HOLD_REFUSED
+                     ? plan_text(plan, "its node stays: %s", removal->hold_reason)
+                     : NULL;
     host->population = host_population(host, NULL);
     json_object_object_foreach(host->fitness, address, node)
         if (address)

@@ -73,8 +73,12 @@ static struct action *draft_touch(const struct draft *draft, const struct replic
 {
     const struct host *host = replica->host;
 
-    from.subject = replica->record.key;
-    if (host->fault && !host_is_going(host) && !node_tending(host->node)) {
+    /* One that never ran is not told from its successors, so that a failure ends the tries. */
+    from.subject = replica->was_ready ? replica->record.key : NULL;
+    if (from.op == OP_DELETE && host->kept) {
+        from.hold = HOLD_REFUSED;
+        from.hold_reason = host->kept;
+    } else if (host->fault && !host_is_going(host) && !node_tending(host->node)) {
         from.hold = HOLD_REFUSED;
         from.hold_reason = plan_text(draft->plan, "its node cannot be seen: %s", host->fault);
     }
@@ -275,6 +279,7 @@ static void draft_update(const struct draft *draft, struct replica *replica)
         return;
     if (stop) {
         action->task = draft_departure(draft, replica, replica_update_task(group, replica));
+        replica_charge(replica, -1);
         return;
     }
     action->task =

@@ -80,13 +80,14 @@ static void draft_removal(const struct draft *draft)
             continue;
         g_ptr_array_add(staying, host);
         from.destroys |= host->fault != NULL;
-        if (host->fault && !node_tending(host->node)) {
-            from.hold = HOLD_REFUSED;
+        if (host->kept)
+            from.hold_reason = host->kept;
+        else if (host->fault && !node_tending(host->node))
             from.hold_reason = plan_text(draft->plan, "a node cannot be seen: %s", host->fault);
-        }
     }
     if (template->want && !staying->len)
         return;
+    from.hold = from.hold_reason ? HOLD_REFUSED : HOLD_NONE;
     from.destroys |= sandboxes > 0;
     from.reason = removal_reason(draft, sandboxes);
     template->removal = action = draft_action(draft, from);
@@ -224,7 +225,7 @@ void templates_diff(void *state, struct plan *plan)
     enum goal goal = estate->engine->options.goal;
 
     EACH(struct host, host, estate->hosts)
-        host_measure(host);
+        host_measure(host, plan);
     EACH(struct template_record, template,
          goal == GOAL_SPEC || goal == GOAL_NOTHING ? estate->templates : NULL) {
         g_autoptr(GPtrArray) hosts = template_hosts(template);
