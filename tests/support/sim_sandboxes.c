@@ -76,7 +76,7 @@ static struct future *box_start(struct box *box, const struct box_config *config
     if (err.kind || !file_make_directory(directory, &err))
         return future_failed(node->site.loop, &err);
     box->pid = 1;
-    node->cloud->boxes_started++;
+    node->cloud->boxes_started += !config->in_place;
     return done_with(node, NULL);
 }
 
