@@ -17,7 +17,8 @@ from tests.support.sshd import descendants
 ROUNDS, RUNS = 12, 10
 BATCH, IDLE = 200, 1000
 POOL = 4
-LIMITS = {"memory": 256 << 20, "pids": 64}
+MEMORY_MIB, PIDS = 256, 64
+LIMITS = {"memory": f"{MEMORY_MIB}MiB", "pids": PIDS}
 CLONE_NEWNS = 0x20000
 CRUNS = {"crun 1.27": RIGS / "crun/bin/crun", "crun 1.8": "/usr/bin/crun"}
 
@@ -124,7 +125,7 @@ class Peers:
             "linux": {**self.paths, "uidMappings": ids, "gidMappings": ids,
                       "namespaces": [{"type": kind} for kind in
                                      ("user", "mount", "pid", "network", "ipc", "uts", "cgroup")],
-                      "resources": {"memory": {"limit": LIMITS["memory"]}, "pids": {"limit": LIMITS["pids"]}}}}))
+                      "resources": {"memory": {"limit": MEMORY_MIB << 20}, "pids": {"limit": PIDS}}}}))
         return bundle
 
     def crun(self, peer, *words):
