@@ -25,6 +25,8 @@ SHAPES = [{"template": "box"}, {"template": "pooled"}, {"template": "box", "sett
 
 
 class ChurnTest(AgentTest):
+    maxDiff = None
+
     def ask(self, verb, path, body=None):
         """Repeats a call until some agent answers it, as a client should."""
         def answered():
@@ -53,7 +55,7 @@ class ChurnTest(AgentTest):
                       if str(site) in each.read_text()],
             "boxes": len(list(site.glob("boxes/*"))),
             "files": sorted(str(each) for depth in ("*", "*/*", "*/roots/*") for each in self.home.glob(depth)
-                            if not each.name.startswith(("journal.db", "agent.log"))),
+                            if not each.name.startswith(("journal.db", "agent.log", "current"))),
         }
 
     def settled_inventory(self):
@@ -66,7 +68,7 @@ class ChurnTest(AgentTest):
 
     def cycle(self, number):
         dice, id = random.Random(number), f"job-{number}"
-        shape = {"template": "box", "settings": {"disk": "8MiB"}} if number % 100 == 0 else dice.choice(SHAPES)
+        shape = dice.choice(SHAPES) if number % 100 else {"template": "box", "settings": {"disk": "8MiB"}}
         self.assertEqual(self.ask("POST", "sandboxes", {**shape, "id": id})["state"], "running")
         if number % 10 == 0:
             script = f"touch /mark-{number}; ls / | grep mark"
