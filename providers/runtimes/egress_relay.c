@@ -212,13 +212,21 @@ static void relay_dialled(evutil_socket_t fd, short what, void *arg)
     flow_start(relay, &relay->in, relay->outside, relay->inside);
 }
 
+static bool is_node(const struct site *site, const struct in6_addr *address)
+{
+    struct in6_addr own;
+
+    return !net_is_elsewhere(address) ||
+           (address_from_text(site->public_address, &own) && IN6_ARE_ADDR_EQUAL(&own, address));
+}
+
 static bool relay_connect(struct relay *relay, const struct in6_addr *address)
 {
     union endpoint endpoint = endpoint_of(address, relay->target.port);
 
     fd_close(&relay->outside);
     relay->target.address = *address;
-    relay->target.node = !net_is_elsewhere(address);
+    relay->target.node = is_node(relay->relays->egress->site, address);
     relay->permit = rules_permit(relay->relays->rules, &relay->target);
     if (relay->permit == PERMIT_NONE)
         return false;

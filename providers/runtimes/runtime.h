@@ -45,6 +45,7 @@ struct site {
     struct id_map ids;
     uid_t login_uid; /* whose files a box sees as its root's, in a mount */
     gid_t login_gid;
+    char public_address[64]; /* the node's, which behind NAT is on no interface; may be empty */
 };
 
 /* Something of the node's that a box is shown. */

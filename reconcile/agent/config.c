@@ -11,6 +11,7 @@
 #include "reconcile/agent/home.h"
 #include "reconcile/agent/lifecycle.h"
 #include "reconcile/agent/peers.h"
+#include "reconcile/agent/sandboxes.h"
 
 /* Linux refuses to start a program with a longer variable, and by default with 2 MiB in all. */
 #define VARIABLE_BYTES_MAX 131071
@@ -160,6 +161,7 @@ static void config_store(struct agent *agent, struct rpc_request *request, json_
         return;
     }
     config_load(agent);
+    sandboxes_follow_config(agent->sandboxes);
     rpc_request_reply(request, NULL);
 }
 

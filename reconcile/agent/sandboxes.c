@@ -140,6 +140,14 @@ void sandboxes_follow_roles(struct sandboxes *sandboxes)
     sandboxes->further_path = g_steal_pointer(&path);
 }
 
+void sandboxes_follow_config(struct sandboxes *sandboxes)
+{
+    const char *address = json_get_string(sandboxes->agent->config, "public_address");
+    struct site *site = &sandboxes->site;
+
+    g_strlcpy(site->public_address, address ? address : "", sizeof site->public_address);
+}
+
 struct sandboxes *sandboxes_new(struct agent *agent)
 {
     struct sandboxes *sandboxes = g_new(struct sandboxes, 1);
@@ -153,6 +161,7 @@ struct sandboxes *sandboxes_new(struct agent *agent)
     };
     sandboxes->own = front_open(sandboxes, agent->home, HOME_API, 0600);
     sandboxes_follow_roles(sandboxes);
+    sandboxes_follow_config(sandboxes);
     if (site_has_journal(&sandboxes->site) && !sandboxes_open(sandboxes, &err))
         log_warning("%s", err.text);
     return sandboxes;

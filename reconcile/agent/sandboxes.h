@@ -21,6 +21,8 @@ void sandboxes_dispatch(struct sandboxes *sandboxes, struct rpc_request *request
                         const char *method, json_object *params);
 /* Listens on the further socket that the file of roles names now, and on no earlier one. */
 void sandboxes_follow_roles(struct sandboxes *sandboxes);
+/* After the agent's configuration has changed. */
+void sandboxes_follow_config(struct sandboxes *sandboxes);
 
 /* With no agent running: destroys every sandbox, and all that they had. */
 bool sandboxes_purge(const struct account *account, const char *home, struct error *err);

@@ -277,9 +277,11 @@ static json_object *cluster_peer_key(struct cluster *cluster)
 
 char *node_config_digest(struct node *node)
 {
+    const char *address = node->access.public_address;
+
     cluster_describe(node->cluster);
-    return g_strdup_printf("%s-%" G_GINT64_FORMAT, node->cluster->shared_digest,
-                           node->identity.rank);
+    return g_strdup_printf("%s-%" G_GINT64_FORMAT "-%s", node->cluster->shared_digest,
+                           node->identity.rank, address ? address : "");
 }
 
 struct future *node_configure(struct node *node, int64_t timeout_ms)
@@ -296,6 +298,7 @@ struct future *node_configure(struct node *node, int64_t timeout_ms)
         json_set(config, "peer_key", json_object_get(cluster_peer_key(node->cluster)));
     json_set_string(config, "digest", digest);
     json_set_int(config, "rank", node->identity.rank);
+    json_set_string(config, "public_address", node->access.public_address);
     if (node->offer.gpu_count)
         json_set_int(config, "gpus_per_node", node->offer.gpu_count);
     return node_call(node, &call);

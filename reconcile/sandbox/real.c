@@ -102,9 +102,13 @@ static const GPtrArray *real_gpu_names(void *arg, struct error *err)
 static bool real_gpu_give(void *arg, const GPtrArray *names, GPtrArray *binds, GPtrArray *env,
                           struct error *err)
 {
-    const struct real *real = arg;
+    struct real *real = arg;
 
-    return real_gpu_names(arg, err) && gpus_give(real->gpus, real->site, names, binds, env, err);
+    if (real_gpu_names(arg, err) && gpus_give(real->gpus, real->site, names, binds, env, err))
+        return true;
+    /* So that mending the driver or its CDI file needs no new agent. */
+    g_clear_pointer(&real->gpus, gpus_free);
+    return false;
 }
 
 /* Its own time and that of the children it has reaped: fields 14 to 17 of proc(5)'s stat. */

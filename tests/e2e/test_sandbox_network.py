@@ -1,6 +1,9 @@
 """Network policy through a real agent, which runs in namespaces that have no route out."""
+import json
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -60,3 +63,17 @@ class Enclosed(AgentTest):
         self.assertTrue(self.reaches("93.184.216.10"))
         self.set_network("none")
         self.assertFalse(self.reaches("93.184.216.10"))
+
+        # Behind NAT, the node's own address looks like any other.
+        self.set_network("internet")
+        config = {"digest": "1", "cluster": "c", "rank": 0, "gpus_per_node": 0,
+                  "peers": [{"rank": 0, "address": "127.0.0.1"}], "public_address": "93.184.216.10"}
+        call = json.dumps({"method": "configure", "params": config}).encode()
+        with socket.socket(socket.AF_UNIX) as wire:
+            wire.connect(str(self.home / "agent.sock"))
+            wire.sendall(struct.pack(">III", len(call), 1, 3) + call)
+            self.assertEqual(wire.makefile("rb").read(15 + 12)[-1], 4)
+        self.assertFalse(self.reaches("www.example.com"))
+        self.restart(signal.SIGKILL)
+        self.set_network(ALLOW)
+        self.assertFalse(self.reaches("www.example.com"))
