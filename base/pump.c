@@ -5,6 +5,7 @@
 #include <event2/event.h>
 #include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <sys/ttydefaults.h>
 
 #define CHUNK_BYTES 65536
@@ -21,6 +22,7 @@ struct pump {
     bool input_ended;
     bool line_open; /* the input so far stops short of a newline */
     bool terminal;
+    bool strict;
     struct timer *last_resort; /* frees an abandoned pump when the loop closes */
 };
 
@@ -137,6 +139,10 @@ void pump_close_input(struct pump *pump)
 /* A terminal's input ends by a character, which after half a line only sends that half. */
 static bool input_finish(struct pump *pump, int fd)
 {
+    char tether;
+
+    if (pump->strict)
+        recv(fd, &tether, 1, 0);
     if (pump->terminal && write(fd, (char[]){ CEOF, CEOF }, 1 + pump->line_open) < 0 &&
         errno == EAGAIN)
         return false;
@@ -203,6 +209,18 @@ int pump_pipe(struct pump *pump, int stream)
         return -1;
     end_open(pump, stream, ends[input]);
     return ends[!input];
+}
+
+/* Closing a socket that has a byte unread resets its peer, even if this process is killed. */
+int pump_strict_input(struct pump *pump)
+{
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+        return -1;
+    pump->strict = send(ends[0], "", 1, 0) == 1;
+    end_open(pump, STDIN_FILENO, ends[1]);
+    return ends[0];
 }
 
 void pump_terminal(struct pump *pump, int master)

@@ -26,6 +26,8 @@ void pump_abandon(struct pump *pump);
 
 /* Returns the process's end of a new pipe, which the caller closes, or -1 and errno. */
 int pump_pipe(struct pump *pump, int stream);
+/* The same, for an input whose reader meets an error, and no end, unless it was ended by a feed. */
+int pump_strict_input(struct pump *pump);
 /* Takes a terminal's master, as the input and as stream 1. */
 void pump_terminal(struct pump *pump, int master);
 void pump_resize(struct pump *pump, int rows, int columns);

@@ -239,9 +239,10 @@ static char **environment_make(const struct visit *visit, const struct errand_pl
 }
 
 /* Open to all, since a command that opens /dev/stdout is another user than the pipe's maker. */
-static int errand_pipe(struct errand *errand, int stream)
+static int errand_pipe(struct errand *errand, const struct errand_plan *plan, int stream)
 {
-    int fd = pump_pipe(errand->pump, stream);
+    bool strict = plan->strict && stream == STDIN_FILENO;
+    int fd = strict ? pump_strict_input(errand->pump) : pump_pipe(errand->pump, stream);
 
     if (fd >= 0)
         fchmod(fd, 0666);
@@ -254,9 +255,9 @@ static bool errand_spawn(struct errand *errand, const struct errand_plan *plan, 
     g_auto(GStrv) env = environment_make(visit, plan);
     g_autofree char *workdir =
         plan->workdir ? g_canonicalize_filename(plan->workdir, visit->workdir) : NULL;
-    AUTO_FD input = plan->rows ? -1 : errand_pipe(errand, STDIN_FILENO);
-    AUTO_FD output = plan->rows ? -1 : errand_pipe(errand, STDOUT_FILENO);
-    AUTO_FD errors = plan->rows ? -1 : errand_pipe(errand, STDERR_FILENO);
+    AUTO_FD input = plan->rows ? -1 : errand_pipe(errand, plan, STDIN_FILENO);
+    AUTO_FD output = plan->rows ? -1 : errand_pipe(errand, plan, STDOUT_FILENO);
+    AUTO_FD errors = plan->rows ? -1 : errand_pipe(errand, plan, STDERR_FILENO);
     struct box_command command = {
         .argv = plan->argv,
         .env = env,

@@ -19,6 +19,7 @@ struct errand_plan {
     const char *workdir;    /* NULL for the sandbox's, at which a relative one starts */
     GBytes *input;          /* all of it, in place of the call's */
     const char *name;       /* for errand_find(). With no other input, its input stays open */
+    bool strict;            /* as in pump_strict_input() */
     int rows, columns;      /* unless 0, of its terminal */
     int64_t timeout_ms;     /* 0 is none */
     size_t kept_max[3];     /* by stream: unless 0, so much is kept, and none is passed on */

@@ -7,7 +7,7 @@
 
 #include "reconcile/sandbox/errand.h"
 #include "reconcile/sandbox/inside_calls.h"
-#include "reconcile/sandbox/inside_params.h"
+#include "reconcile/sandbox/param_table.h"
 
 /* Linux refuses to start a program with a longer word, and by default with 2 MiB in all. */
 #define WORD_BYTES_MAX 131071
@@ -25,7 +25,7 @@ static const struct param exec_params[] = {
     { "input", json_type_string, .bytes = true },
     { "input_base64", json_type_string },
     { "terminal", json_type_object },
-    { "timeout_ms", json_type_int },
+    { "timeout_ms", json_type_int, .most = TIMEOUT_MAX_MS },
     { "process", json_type_string },
     { 0 },
 };
@@ -114,14 +114,11 @@ static bool command_check(const struct call *call, GBytes **input, struct error 
 {
     const json_object *params = call->params, *terminal = json_get(params, "terminal");
     const char *name = json_get_string(params, "process");
-    int64_t timeout_ms = json_get_int(params, "timeout_ms");
 
     if (!words_check(params, err) || (terminal && !size_check(terminal, err)))
         return false;
     if (terminal && json_object_object_length(terminal) != 2)
         return error_set(err, ERR_INVALID, "terminal takes only rows and columns");
-    if (timeout_ms < 0 || timeout_ms > TIMEOUT_MAX_MS)
-        return error_set(err, ERR_INVALID, "timeout_ms must be from 0, for none, to ten years");
     if (name && (!*name || strlen(name) > NAME_BYTES_MAX))
         return error_set(err, ERR_INVALID, "process must be a name of 1 to 64 bytes");
     if (!bytes_read(params, "input", "input_base64", input, err))
@@ -134,7 +131,7 @@ static bool exec_read(struct call *call, GBytes **input)
 {
     struct error err = { 0 };
 
-    if (!inside_params_check(call, exec_params))
+    if (!params_check(call, call->params, exec_params))
         return false;
     if (command_check(call, input, &err))
         return true;
@@ -208,7 +205,7 @@ void inside_input(struct manager *manager, struct call *call)
     struct error err = { 0 };
     struct errand *errand;
 
-    if (!inside_params_check(call, params))
+    if (!params_check(call, call->params, params))
         return;
     if (!bytes_read(call->params, "data", "data_base64", &data, &err))
         call_fail(call, &err);
@@ -227,7 +224,7 @@ void inside_signal(struct manager *manager, struct call *call)
     int64_t number = json_get_int(call->params, "signal");
     struct errand *errand;
 
-    if (!inside_params_check(call, params))
+    if (!params_check(call, call->params, params))
         return;
     if (number < 1 || number >= NSIG) {
         call_refuse(call, STATUS_INVALID_ARGUMENT, NULL, "signal must be from 1 to %d", NSIG - 1);
@@ -249,7 +246,7 @@ void inside_resize(struct manager *manager, struct call *call)
     struct error err = { 0 };
     struct errand *errand;
 
-    if (!inside_params_check(call, params))
+    if (!params_check(call, call->params, params))
         return;
     if (!size_check(call->params, &err)) {
         call_fail(call, &err);

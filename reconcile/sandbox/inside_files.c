@@ -6,7 +6,7 @@
 #include "providers/runtimes/inside/inside.h"
 #include "reconcile/sandbox/errand.h"
 #include "reconcile/sandbox/inside_calls.h"
-#include "reconcile/sandbox/inside_params.h"
+#include "reconcile/sandbox/param_table.h"
 
 #define COMPLAINT_BYTES_MAX 1000
 #define LISTING_BYTES_MAX MIB(8)
@@ -47,7 +47,7 @@ static void file_call(struct manager *manager, struct call *call, const char *pr
     const char *path = json_get_string(call->params, "path");
     const char *mode = json_get_string(call->params, "mode");
 
-    if (!inside_params_check(call, params))
+    if (!params_check(call, call->params, params))
         return;
     if (!*path || strlen(path) > PATH_BYTES_MAX)
         call_refuse(call, STATUS_INVALID_ARGUMENT, NULL, "path must have 1 to 4095 bytes");
@@ -61,6 +61,7 @@ static void file_call(struct manager *manager, struct call *call, const char *pr
             &(struct errand_plan){
                 .argv = WORDS(program, path, mode),
                 .builtin = true,
+                .strict = fed,
                 .kept_max = { [STDOUT_FILENO] = fed, [STDERR_FILENO] = COMPLAINT_BYTES_MAX },
                 .conclude = builtin_conclude,
             });
@@ -109,7 +110,7 @@ void inside_processes(struct manager *manager, struct call *call)
 {
     static const struct param params[] = { { "id", json_type_string, true }, { 0 } };
 
-    if (inside_params_check(call, params))
+    if (params_check(call, call->params, params))
         errand_start(manager, call,
                      &(struct errand_plan){
                          .argv = WORDS("processes"),

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 
 #include "reconcile/sandbox/inside_calls.h"
-#include "reconcile/sandbox/inside_params.h"
+#include "reconcile/sandbox/param_table.h"
 
 #define CHUNK_BYTES 65536
 #define FOLLOW_PAUSE_MS 50
@@ -111,7 +111,7 @@ void inside_logs(struct manager *manager, struct call *call)
     };
     bool running = false;
     g_autofree char *path =
-        inside_params_check(call, params) ? manager_log_path(manager, call, &running) : NULL;
+        params_check(call, call->params, params) ? manager_log_path(manager, call, &running) : NULL;
     int fd;
 
     if (!path)

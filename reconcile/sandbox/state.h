@@ -13,6 +13,7 @@
 #include "providers/runtimes/image.h"
 #include "reconcile/executor.h"
 #include "reconcile/sandbox/options.h"
+#include "reconcile/sandbox/param_table.h"
 
 #define RUNTIME_COUNT (RUNTIME_RUNSC + 1)
 #define ID_LENGTH_MAX 64
@@ -229,20 +230,11 @@ struct future *future_within(struct loop *loop, struct future *future, int64_t t
 
 /* params.c: each that returns false or NULL has refused the call. */
 
-struct param {
-    const char *name;
-    json_type type; /* json_type_null takes any */
-    bool required;
-    int64_t most; /* a number's value, which is never negative; an array's length; else bytes */
-};
-
-bool params_check(struct call *call, const json_object *object, const struct param *params);
 bool params_check_name(struct call *call, const char *what, const char *name);
 bool params_runtime(struct call *call, int64_t *choice);
 /* The canonical form of settings, which the caller puts. */
 json_object *params_settings(struct call *call, const char *what, json_object *given);
 struct sandbox *params_sandbox(struct manager *manager, struct call *call);
-bool call_deny(struct call *call, enum status status, const char *format, ...) G_GNUC_PRINTF(3, 4);
 void call_refuse_draining(struct call *call);
 
 /* sandbox.c */

@@ -2,6 +2,7 @@
  * The methods that work inside a sandbox, between a manager and a runtime that are the test's own.
  * The test holds the process's ends of the pipes, and answers the inner calls when it likes.
  */
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 
@@ -299,6 +300,9 @@ static void test_a_write_that_is_cut_short_never_sees_the_end_of_its_input(void)
         ASSERT_INT(rig.visits, 0);
         turn(5);
         ASSERT_INT(process_read(), -1);
+        loop_close(rig.loop); /* which closes its descriptors, as the agent's death would */
+        ASSERT_INT(process_read(), -1);
+        ASSERT_INT(errno, ECONNRESET);
         rig_close();
     }
 }
