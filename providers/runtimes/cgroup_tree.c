@@ -1,6 +1,5 @@
 #include "providers/runtimes/cgroup_tree.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -35,14 +34,14 @@ bool cgroup_file_exists(const char *directory, const char *name)
 GPtrArray *cgroup_children(const char *directory)
 {
     GPtrArray *names = g_ptr_array_new_with_free_func(g_free);
-    DIR *listing = opendir(directory);
+    g_autoptr(GDir) listing = g_dir_open(directory, 0, NULL);
 
-    if (!listing)
-        return names;
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        if (entry->d_type == DT_DIR && entry->d_name[0] != '.')
-            g_ptr_array_add(names, g_strdup(entry->d_name));
-    closedir(listing);
+    for (const char *name; listing && (name = g_dir_read_name(listing));) {
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+
+        if (g_file_test(path, G_FILE_TEST_IS_DIR))
+            g_ptr_array_add(names, g_strdup(name));
+    }
     return names;
 }
 

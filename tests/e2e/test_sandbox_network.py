@@ -14,7 +14,8 @@ from tests.support.sandboxes import AgentTest
 
 ENCLOSED = "GPUPROV_TEST_ENCLOSED"
 ALLOW = {"allow": ["www.example.com:8080"]}
-FETCH = "wget -qO- http://{}:8080/"
+# Not wget, whose blocking read() fails under Debian's runsc.
+FETCH = r"printf 'GET / HTTP/1.0\r\n\r\n' | nc {} 8080 | tail -n 1"
 
 
 class Enclosure(unittest.TestCase):
