@@ -21,5 +21,6 @@ nav:
   - ssh.md
   - agent.md
   - sandbox-api.md
+  - sandbox-manager.md
   - performance.md
   - architecture.md

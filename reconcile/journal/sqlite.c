@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sqlite3.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -67,7 +68,7 @@ static bool store_damaged(const struct store *store, const char *cause, struct e
     if (store->resident)
         return error_set(err, ERR_FAILED,
                          "the journal %s is damaged (%s) and was left as it is. Restore it from a "
-                         "backup, or move it and its -wal file aside: the sandboxes that it knew "
+                         "backup, or move it aside: the sandboxes that it knew "
                          "are then kept, and listed as quarantined",
                          store->path, cause);
     return error_set(err, ERR_FAILED,
@@ -288,9 +289,21 @@ static bool store_reside(struct store *store, struct error *err)
     return true;
 }
 
+/* SQLite would replay a lost journal's log into the new one. */
+static bool store_set_log_aside(const struct store *store, struct error *err)
+{
+    g_autofree char *log = g_strconcat(store->path, "-wal", NULL);
+    g_autofree char *aside = g_strconcat(log, ".lost", NULL);
+
+    return access(store->path, F_OK) == 0 || rename(log, aside) == 0 || errno == ENOENT ||
+           error_errno(err, "cannot move %s aside", log);
+}
+
 static bool store_attach(struct store *store, struct error *err)
 {
     store_disconnect(store);
+    if (store->resident && !store_set_log_aside(store, err))
+        return false;
     if ((store->unmade && !store_create(store, err)) || !store_connect(store, store->path, err) ||
         !store_verify(store, err) || (store->resident && !store_reside(store, err)))
         return false;

@@ -2,8 +2,9 @@
  * adopt.c - take over what an earlier manager left.
  *
  * 1. Live boxes go on as they are. The rest follows from the records, as after any commit.
- * 2. A box that the journal does not know is never destroyed unasked. It becomes a quarantined
- *    sandbox, and the roots that it might stand on are kept while there is one.
+ * 2. A box that the journal does not know, or wrongly takes for a clone, is never destroyed
+ * unasked. It is quarantined, and the roots that it might stand on are kept while there is such a
+ * one.
  */
 #include "base/log.h"
 #include "reconcile/sandbox/state.h"
@@ -41,19 +42,24 @@ int runtime_holding(struct runtime *const all[RUNTIME_COUNT], const char *uid)
     return RUNTIME_NATIVE;
 }
 
-static void stray_add(struct manager *manager, const char *uid)
+static void stray_keep(struct sandbox *sandbox)
 {
-    struct sandbox *sandbox = sandbox_add(manager, uid);
-
-    log_warning("the journal has no record of sandbox %s, which is left as it is", uid);
+    log_warning("the journal has no record of sandbox %s, which is left as it is", sandbox->id);
     sandbox->stray = true;
-    sandbox->fresh = false;
-    sandbox->runtime = runtime_holding(manager->runtimes, uid);
+    sandbox->fresh = sandbox->clone = false;
     str_set(&sandbox->owner, "user");
     str_set(&sandbox->failure, "the journal has no record of it. Its processes and files were left "
                                "as they are; delete it when they are no longer needed");
     sandbox_open(sandbox);
     sandbox_move(sandbox, QUARANTINED, false);
+}
+
+static void stray_add(struct manager *manager, const char *uid)
+{
+    struct sandbox *sandbox = sandbox_add(manager, uid);
+
+    sandbox->runtime = runtime_holding(manager->runtimes, uid);
+    stray_keep(sandbox);
 }
 
 static void foreign_add(struct manager *manager, const char *key)
@@ -70,6 +76,8 @@ static bool sandbox_adopt(struct sandbox *sandbox, struct error *err)
     if (!sandbox_settings(sandbox) || sandbox->runtime >= RUNTIME_COUNT)
         return error_set(err, ERR_FAILED, "a newer gpuprov made sandbox %s; upgrade", sandbox->id);
     sandbox_recount(sandbox);
+    if (sandbox->clone && sandbox_claim_noted(sandbox))
+        stray_keep(sandbox);
     if (!IN_STATE(sandbox, STOPPED))
         sandbox_open(sandbox);
     sandbox->used_ms = loop_now_ms(sandbox->manager->loop);

@@ -3,6 +3,7 @@
  * is closed and opened again, which abandons it.
  */
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "providers/runtimes/storage.h"
@@ -10,6 +11,7 @@
 
 #define DESTROY_TIMEOUT_MS MINUTES(10)
 #define EXIT_FILE "command.exit"
+#define CLAIM_FILE "claimed"
 
 static const char *const restart_names[] = { "never", "on-failure", "always" };
 
@@ -189,7 +191,6 @@ struct future *sandbox_start_box(struct sandbox *sandbox)
     loan->config.root = root;
     loan->config.in_place = sandbox->builder;
     loan->config.binds = binds;
-    sandbox_open(sandbox);
     started = sandbox->box->runtime->ops->start(sandbox->box, &loan->config);
     future_then(started, loan_return, loan);
     return future_within(loop, started, OPERATION_TIMEOUT_MS);
@@ -216,6 +217,22 @@ struct future *sandbox_destroy_box(struct sandbox *sandbox)
 char *sandbox_log_path(const struct sandbox *sandbox)
 {
     return box_path(sandbox->manager->options.site, sandbox->record.key, "command.log");
+}
+
+void sandbox_note_claim(const struct sandbox *sandbox)
+{
+    g_autofree char *path =
+        box_path(sandbox->manager->options.site, sandbox->record.key, CLAIM_FILE);
+
+    mknod(path, S_IFREG | 0600, 0);
+}
+
+bool sandbox_claim_noted(const struct sandbox *sandbox)
+{
+    g_autofree char *path =
+        box_path(sandbox->manager->options.site, sandbox->record.key, CLAIM_FILE);
+
+    return access(path, F_OK) == 0;
 }
 
 static int file_open(const char *path, int flags, struct error *err)

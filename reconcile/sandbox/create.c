@@ -140,6 +140,7 @@ static struct sandbox *create_take(struct node_template *tpl, const char *boot,
         sandbox_change(sandbox);
         str_set(&sandbox->boot, "pool");
         sandbox->clone = false;
+        sandbox->unproven = true;
         manager->claimed_ms = loop_now_ms(manager->loop);
         manager->templates_changed = true;
         return sandbox;
@@ -174,7 +175,6 @@ static void create_fill(struct sandbox *sandbox, const struct call *call)
     sandbox->ephemeral = json_get_bool(call->params, "ephemeral");
     sandbox->created_ms = sandbox->used_ms = loop_now_ms(sandbox->manager->loop);
     sandbox->fresh = !ready;
-    sandbox->unproven = ready;
     policies_set_authorities(sandbox, call->params);
     /* A clone that needs nothing more is admitted and completed at once, so it is marked now. */
     sandbox_move(sandbox, ready ? RUNNING : STARTING,

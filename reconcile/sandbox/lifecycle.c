@@ -114,8 +114,9 @@ void lifecycle_arm(struct sandbox *sandbox)
     int64_t due_ms;
 
     timer_cancel(&sandbox->alarm);
-    if (sandbox->record.removed || sandbox_spare(sandbox) || IN_STATE(sandbox, DELETING) ||
-        IN_STATE(sandbox, QUARANTINED) || sandbox->manager->draining || loop_closing(loop))
+    if (sandbox->record.removed || sandbox_spare(sandbox) || sandbox->stray ||
+        IN_STATE(sandbox, DELETING) || IN_STATE(sandbox, QUARANTINED) ||
+        sandbox->manager->draining || loop_closing(loop))
         return;
     due_ms = MIN(expiry_ms(sandbox), idle_ms(sandbox));
     if (due_ms != NEVER)

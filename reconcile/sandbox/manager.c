@@ -100,6 +100,8 @@ static void sandboxes_attend(struct manager *manager, bool durable)
     EACH(struct sandbox, sandbox, changed)
         sandbox_recount(sandbox);
     EACH(struct sandbox, sandbox, changed) {
+        if (durable && sandbox->unproven)
+            sandbox_note_claim(sandbox);
         sandbox->changed = sandbox->unproven = false;
         if (sandbox->record.removed) {
             sandbox_retire(sandbox);

@@ -68,6 +68,7 @@ static struct step start_box(struct task *task)
     }
     if (assign_pending(sandbox))
         return step_wait("a pool to give up its GPUs", GPU_POLL_MS);
+    sandbox_open(sandbox);
     if (sandbox_live(sandbox))
         return step_next(START_NETWORK);
     return step_call(sandbox_start_box(sandbox), start_settled, "the box to start");

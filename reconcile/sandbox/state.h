@@ -276,6 +276,9 @@ const struct error *sandbox_outcome(struct sandbox *sandbox, const struct future
 bool sandbox_exited(struct sandbox *sandbox, int64_t *status);
 /* What its commands get. The caller frees the environment. */
 char **sandbox_env(struct sandbox *sandbox, const char **workdir, struct error *err);
+/* A note in its box, so that a journal that has gone back in time cannot take it for a clone. */
+void sandbox_note_claim(const struct sandbox *sandbox);
+bool sandbox_claim_noted(const struct sandbox *sandbox);
 char *sandbox_log_path(const struct sandbox *sandbox);
 /* Whether a box of such settings could run here. */
 bool settings_runnable(struct manager *manager, int64_t runtime,

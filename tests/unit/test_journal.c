@@ -1,5 +1,8 @@
+#include <signal.h>
 #include <sqlite3.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
@@ -175,7 +178,93 @@ static void history_keeps_the_newest_events(void)
     ASSERT_INT(seen[1], 8);
 }
 
+static struct note *note_set(struct ledger *ledger, const char *key, const char *text,
+                             bool proposed)
+{
+    struct note *note = ledger_get(ledger, &note_type, key, NULL);
+
+    (proposed ? ledger_propose : ledger_touch)(ledger, &note->record);
+    str_set(&note->text, text);
+    return note;
+}
+
+static const char *note_stored(struct journal *journal, struct loop *loop, const char *key)
+{
+    static char text[32];
+    struct error err = { 0 };
+    AUTO(ledger) ledger = ledger_load(journal, "p", types, loop, &err);
+    const struct note *note = ledger_find(ledger, &note_type, key);
+
+    g_strlcpy(text, note ? note->text : "absent", sizeof text);
+    return text;
+}
+
+static void test_a_resident_journal_survives_a_failed_commit(void)
+{
+    struct error err = { 0 };
+    AUTO(loop) loop = simclock_loop_new(1);
+    AUTO(journal) journal = sqlite_resident_journal_ops.open("new", true, &err);
+    AUTO(ledger) ledger = ledger_load(journal, "p", types, loop, &err);
+    struct rlimit usual;
+
+    note_set(ledger, "changed", "old", false);
+    note_set(ledger, "replaced", "old", false);
+    CU_ASSERT(access("new", F_OK) != 0 && ledger_commit(ledger, &err));
+    note_set(ledger, "changed", "fact", false);
+    note_set(ledger, "changed", "proposal", true);
+    note_set(ledger, "added", "proposal", true);
+    ledger_remove(ledger, &note_set(ledger, "replaced", "proposal", true)->record);
+    note_set(ledger, "replaced", "another", true);
+
+    signal(SIGXFSZ, SIG_IGN);
+    getrlimit(RLIMIT_FSIZE, &usual);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 1, usual.rlim_max });
+    CU_ASSERT(!ledger_commit(ledger, &err));
+    setrlimit(RLIMIT_FSIZE, &usual);
+    ledger_rollback(ledger);
+    ledger_sweep(ledger);
+    ASSERT_INT(ledger_list(ledger, &note_type)->len, 2);
+    ASSERT_TEXT(((struct note *)ledger_find(ledger, &note_type, "replaced"))->text, "old");
+    CU_ASSERT(ledger_commit(ledger, &err));
+    ASSERT_TEXT(note_stored(journal, loop, "changed"), "fact");
+    ASSERT_TEXT(note_stored(journal, loop, "replaced"), "old");
+    ASSERT_TEXT(note_stored(journal, loop, "added"), "absent");
+}
+
+static void resident_write(const char *key, GString *log)
+{
+    struct error err = { 0 };
+    AUTO(loop) loop = simclock_loop_new(1);
+    AUTO(journal) journal = sqlite_resident_journal_ops.open(".", true, &err);
+    AUTO(ledger) ledger = ledger_load(journal, "p", types, loop, &err);
+
+    note_set(ledger, key, "here", false);
+    CU_ASSERT(ledger_commit(ledger, &err));
+    if (log)
+        CU_ASSERT(file_read("journal.db-wal", MIB(16), log, &err));
+}
+
+static void test_a_resident_journal_has_one_user_and_no_strangers_log(void)
+{
+    g_autoptr(GString) log = g_string_new(NULL);
+    struct error err = { 0 };
+    AUTO(loop) loop = simclock_loop_new(1);
+    AUTO(journal) journal = NULL;
+
+    resident_write("lost", log);
+    remove("journal.db");
+    CU_ASSERT(file_write("journal.db-wal", log->str, (gssize)log->len, 0600, &err));
+    resident_write("new", NULL);
+    journal = sqlite_resident_journal_ops.open(".", true, &err);
+    ASSERT_TEXT(note_stored(journal, loop, "lost"), "absent");
+    ASSERT_TEXT(note_stored(journal, loop, "new"), "here");
+    CU_ASSERT(!sqlite_resident_journal_ops.open(".", true, &err));
+    ASSERT_CONTAINS(err.text, "locked");
+}
+
 const struct test tests[] = {
+    { TEST(test_a_resident_journal_survives_a_failed_commit) },
+    { TEST(test_a_resident_journal_has_one_user_and_no_strangers_log) },
     { TEST(records_come_back_by_project) },
     { TEST(reading_makes_no_journal) },
     { TEST(the_lock_names_its_holder_and_ends_with_it) },

@@ -108,6 +108,43 @@ static void test_delete_is_accepted_in_every_state(void)
     ASSERT_INT(yard_count(yard, "sandbox") + yard_files(yard, "boxes"), 0);
 }
 
+static void test_a_delete_that_overtakes_a_stop_still_destroys(void)
+{
+    AUTO(yard) yard = yard_with_template("");
+
+    yard_create(yard, "a", "");
+    yard_send(yard, ROLE_OPERATOR, "stop", "{'ids':['a']}");
+    for (int turn = 0; turn < 8; turn++)
+        yard_run(yard, 0);
+    yard_ok(yard, "delete", "{'ids':['a']}");
+    ASSERT_INT(yard->runtime.done[FAKE_STOP], 1);
+    ASSERT_INT(yard_files(yard, "boxes"), 0);
+}
+
+static struct visit *visiting;
+
+static void visitor_evicted(void *arg)
+{
+    struct yard *yard = arg;
+
+    visit_end(visiting);
+    yard_send(yard, ROLE_OPERATOR, "delete", "{'ids':['a']}");
+    yard_send(yard, ROLE_OPERATOR, "list", "{}");
+}
+
+static void test_a_visitor_is_evicted_and_may_call_back(void)
+{
+    AUTO(yard) yard = yard_with_template("");
+    struct call call = { .params = yard_ok(yard, "create", "{'template':'t','id':'a'}") };
+
+    visiting = visit_begin(yard->manager, &call);
+    visiting->evict = visitor_evicted;
+    visiting->arg = yard;
+    yard_ok(yard, "stop", "{'ids':['a']}");
+    yard_run(yard, SECONDS(1));
+    ASSERT_INT(yard_count(yard, "sandbox") + yard_files(yard, "boxes"), 0);
+}
+
 static void test_a_job_is_retried_and_then_quarantines(void)
 {
     AUTO(yard) yard = yard_with_template("");
@@ -194,6 +231,11 @@ static void delete_all(struct yard *yard)
     yard_create(yard, "a", "");
 }
 
+static void drain(struct yard *yard)
+{
+    future_free(manager_drain(yard->manager));
+}
+
 static void test_the_selection_is_checked_again_under_the_fence(void)
 {
     AUTO(yard) yard = yard_with_template("");
@@ -204,6 +246,8 @@ static void test_the_selection_is_checked_again_under_the_fence(void)
     yard->selected = delete_all;
     ASSERT_TEXT(ids_of(yard, "delete", "{'ids':['a']}"), "[]");
     ASSERT_TEXT(yard_get(yard, "a", "state"), "running");
+    yard->selected = drain;
+    ASSERT_REFUSED(yard, OPERATOR, "delete", "{'ids':['a']}", UNAVAILABLE, "shutting down");
 }
 
 static void test_shutdown_refuses_and_drains_within_a_bound(void)
@@ -421,6 +465,8 @@ const struct test tests[] = {
     { TEST(test_selection) },
     { TEST(test_admission_is_one_transaction_and_blocking_waits_for_the_job) },
     { TEST(test_delete_is_accepted_in_every_state) },
+    { TEST(test_a_delete_that_overtakes_a_stop_still_destroys) },
+    { TEST(test_a_visitor_is_evicted_and_may_call_back) },
     { TEST(test_a_job_is_retried_and_then_quarantines) },
     { TEST(test_an_admission_that_cannot_be_written_still_stops_the_runtime) },
     { TEST(test_an_admitted_job_finishes_when_the_disk_recovers) },

@@ -254,6 +254,26 @@ static void test_a_lost_or_damaged_journal_destroys_nothing(void)
     ASSERT_INT(yard_files(yard, "boxes") + yard_files(yard, "roots"), 0);
 }
 
+static void test_an_old_journal_does_not_take_a_claimed_sandbox_for_a_clone(void)
+{
+    AUTO(yard) yard = yard_with_template("'pool':1");
+    const char *journal = yard_text(yard, "%s/journal.db", yard->site.directory);
+    g_autoptr(GString) backup = g_string_new(NULL);
+    struct error err = { 0 };
+    const char *uid;
+
+    yard_kill(yard);
+    CU_ASSERT(file_read(journal, MIB(16), backup, &err));
+    yard_restart(yard);
+    uid = yard_create(yard, "a", "'boot':'pool'");
+    yard_kill(yard);
+    CU_ASSERT(file_write(journal, backup->str, (gssize)backup->len, 0600, &err));
+    yard_restart(yard);
+    ASSERT_TEXT(yard_get(yard, uid, "state"), "quarantined");
+    CU_ASSERT(!str_equal(yard_create(yard, "b", ""), uid));
+    CU_ASSERT(fake_box(&yard->runtime, uid)->live);
+}
+
 static const char *const story[][2] = {
     { "template_put", "{'name':'t','image':'/image','setup':'make','pool':1,'wait_ms':9000,"
                       "'defaults':{'gpus':1,'command':['work'],'network':'internet'}}" },
@@ -355,6 +375,7 @@ const struct test tests[] = {
     { TEST(test_a_new_manager_adopts_what_is_live) },
     { TEST(test_after_a_reboot_files_stay_and_only_what_restarts_runs) },
     { TEST(test_a_lost_or_damaged_journal_destroys_nothing) },
+    { TEST(test_an_old_journal_does_not_take_a_claimed_sandbox_for_a_clone) },
     { TEST(test_a_crash_at_every_commit_and_effect) },
     { TEST(test_commits_are_few_and_shared_and_memory_is_flat) },
     { 0 },

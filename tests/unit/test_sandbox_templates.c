@@ -280,6 +280,36 @@ static void test_a_failing_pool_backs_off_and_says_why(void)
     ASSERT_TEXT(json_get_string(first_template(yard), "failure"), NULL);
 }
 
+static void test_a_pool_makes_one_clone_at_a_time_and_within_limits(void)
+{
+    AUTO(yard) yard = yard_with_template("");
+
+    yard->options.sandboxes_max = 5;
+    yard_restart(yard);
+    yard->runtime.hangs[FAKE_START] = true;
+    yard->runtime.failures[FAKE_DESTROY] = 1000;
+    put(yard, "t", ",'pool':8");
+    yard_run(yard, SECONDS(1));
+    ASSERT_INT(yard_count(yard, "sandbox"), 1);
+    yard_run(yard, HOURS(1));
+    ASSERT_INT(yard_count(yard, "episode"), 3);
+    yard->runtime.hangs[FAKE_START] = false;
+    yard->runtime.failures[FAKE_DESTROY] = 0;
+    yard_ok(yard, "delete", yard_text(yard, "{'ids':['%s']}", yard_in_state(yard, "quarantined")));
+    yard_run(yard, HOURS(1));
+    ASSERT_INT(json_get_int(first_template(yard), "warm"), 3);
+}
+
+static void test_setup_and_its_network_are_part_of_the_root(void)
+{
+    AUTO(yard) yard = yard_new();
+
+    put(yard, "t", ",'setup':'make'");
+    put(yard, "u", ",'setup':'make all'");
+    put(yard, "v", ",'setup':'make all','setup_network':'internet'");
+    ASSERT_INT(yard_count(yard, "root"), 3);
+}
+
 static void test_a_pool_gives_way_when_its_gpus_are_needed(void)
 {
     AUTO(yard) yard = yard_with_template("'pool':3,'defaults':{'gpus':1}");
@@ -329,6 +359,8 @@ const struct test tests[] = {
     { TEST(test_resizing_a_pool_keeps_its_clones) },
     { TEST(test_refilling_holds_off_after_a_claim_but_is_not_starved) },
     { TEST(test_a_failing_pool_backs_off_and_says_why) },
+    { TEST(test_a_pool_makes_one_clone_at_a_time_and_within_limits) },
+    { TEST(test_setup_and_its_network_are_part_of_the_root) },
     { TEST(test_a_pool_gives_way_when_its_gpus_are_needed) },
     { TEST(test_an_idle_manager_never_wakes) },
     { 0 },
