@@ -12,15 +12,16 @@ nav:
   - sync.md
   - transfer.md
   - rdma.md
-  - sandbox-runtimes.md
+  - sandboxes.md
+  - sandbox-images.md
   - sandbox-network.md
   - sandbox-gpus.md
-  - sandbox-images.md
+  - sandbox-runtimes.md
+  - sandbox-manager.md
+  - sandbox-api.md
   - safety.md
   - aws.md
   - ssh.md
   - agent.md
-  - sandbox-api.md
-  - sandbox-manager.md
   - performance.md
   - architecture.md

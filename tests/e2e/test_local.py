@@ -136,7 +136,7 @@ class Lifecycle(LocalTest):
         self.assertRegex(out, r"cluster/dev/1 +ready")
         self.assertIn("cat inbox/model.txt\nweights made on node 0\n", out)
         self.assertRegex(out, r"link/models +ready +dev/0 -> dev/1 +shm")
-        self.assertRegex(out, r"(?m)^hello from sandbox \w")
+        self.assertIn("uname -n\nsandbox\n", out)
         self.assertRegex(out, r"template/shell +ready +dev +host")
         self.assertIn("destroy -p quickstart --yes", out)
 

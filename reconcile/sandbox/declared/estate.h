@@ -2,7 +2,8 @@
  * estate.h - what the files of the template and sandbox kinds share. Both have the one state.
  *
  *   estate.c  loads records      forms.c, check.c  read the spec      locate.c, status.c  answer
- *   observe.c, sighting.c  look                  template_diff.c, sandbox_diff.c, placement.c  plan
+ *   observe.c, sighting.c  look
+ *   template_diff.c, sandbox_diff.c, sandbox_draft.c, placement.c  plan
  *   template_build.c, template_removal.c, sandbox_tasks.c  act
  *
  * 1. A sandbox's node and id are in the journal before it is asked for, and no id serves twice.
