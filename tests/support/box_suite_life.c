@@ -206,7 +206,7 @@ void test_destroy_leaves_nothing(void)
     BOX_RIG(rig);
     g_autofree char *mark = sleep_mark();
     g_autofree char *script = g_strdup_printf(
-        "setsid sleep %s >/dev/null 2>&1 & cd /root; mkdir d; ln -s %s d/link\n"
+        "setsid sleep %s >/dev/null 2>&1 & mkdir -p /top/d; cd /top; ln -s %s d/link\n"
         "deep=$(printf 'n/%%.0s' $(seq 400)); for i in 1 2 3 4 5 6; do\n"
         "mkdir -p $deep; mv d $deep; mv n d; done; mkdir -p shut/in; chmod 0 shut/in shut /",
         mark, rig->work);
