@@ -169,11 +169,11 @@ static void test_files_too_deep_to_copy_are_not_given_up(void)
     /* Deeper than any path can name. */
     box_rig_says(rig, box,
                  "mkdir -p /top/d; cd /top\n"
-                 "for i in 1 2 3 4 5 6; do deep=$(printf 'n/%.0s' $(seq 400))\n"
+                 "for i in 1 2 3 4 5 6; do deep=n/$(printf '%0250d/' 1 2 3 4)\n"
                  "mkdir -p $deep; mv d $deep; mv n d; done");
     if (ids_privileged(&rig->site.ids)) {
         box_rig_stop(rig, box);
-        box_rig_says(rig, box_rig_start(rig, box), "test -d /top/d/n");
+        box_rig_says(rig, box_rig_start(rig, box), "test -d /top/d/*1");
     } else {
         CU_ASSERT_FALSE(box_rig_wait(rig, native_ops.stop(box, 0)));
         ASSERT_CONTAINS(rig->err.text, "only in memory");
