@@ -19,6 +19,7 @@ struct executor {
     void *committed_arg;
     struct timer *round, *retry;
     unsigned failures;
+    bool stepping;
 };
 
 struct follower {
@@ -490,11 +491,13 @@ static void executor_step(struct executor *executor)
     g_autoptr(GPtrArray) ready = g_steal_pointer(&executor->ready);
 
     executor->ready = g_ptr_array_new();
+    executor->stepping = true;
     EACH(struct task, task, ready) {
         task_advance(task);
         if (executor->committed && task->outcome && !task->queued)
             executor_reap(executor, task);
     }
+    executor->stepping = false;
 }
 
 bool executor_run(struct executor *executor, struct error *err)
@@ -540,8 +543,10 @@ static void executor_retry(void *arg)
 
 bool executor_commit(struct executor *executor, struct error *err)
 {
-    bool good = ledger_commit(executor->ledger, err);
+    bool good;
 
+    g_assert(!executor->stepping);
+    good = ledger_commit(executor->ledger, err);
     timer_cancel(&executor->retry);
     executor->failures = good ? 0 : executor->failures + 1;
     if (!good) {

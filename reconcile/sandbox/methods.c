@@ -124,18 +124,18 @@ static void call_defer(struct manager *manager, const struct method *method, str
     manager_then(manager, now, deferred_run, g_memdup2(&deferred, sizeof deferred));
 }
 
-void manager_call(struct manager *manager, const char *name, struct call *call)
+void manager_call(struct manager *manager, const char *method, struct call *call)
 {
-    const struct method *method = method_find(name);
+    const struct method *known = method_find(method);
     struct error ignored = { 0 };
 
-    if (!call_admit(manager, name, method, call))
+    if (!call_admit(manager, method, known, call))
         return;
     if (manager->evicting && !manager->draining) {
-        call_defer(manager, method, call);
+        call_defer(manager, known, call);
         return;
     }
-    if (method->manner == READS && !manager->draining)
+    if (known->manner == READS && !manager->draining)
         manager_settle(manager, &ignored);
-    method->run(manager, call);
+    known->run(manager, call);
 }

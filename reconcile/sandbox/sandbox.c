@@ -31,6 +31,8 @@ static const struct member sandbox_members[] = {
     { 0 },
 };
 
+static const struct standing nowhere;
+
 static void sandbox_done(void *record)
 {
     struct sandbox *sandbox = record;
@@ -202,7 +204,7 @@ static void standing_set(struct sandbox *sandbox, struct standing new)
 
 void sandbox_recount(struct sandbox *sandbox)
 {
-    standing_set(sandbox, sandbox->record.removed ? (struct standing){ 0 } : standing_of(sandbox));
+    standing_set(sandbox, sandbox->record.removed ? nowhere : standing_of(sandbox));
 }
 
 void sandbox_retire(struct sandbox *sandbox)
@@ -211,7 +213,7 @@ void sandbox_retire(struct sandbox *sandbox)
         return;
     timer_cancel(&sandbox->alarm);
     sandbox_close(sandbox);
-    standing_set(sandbox, (struct standing){ 0 });
+    standing_set(sandbox, nowhere);
 }
 
 static void sandbox_task_ended(void *arg)
