@@ -153,6 +153,8 @@ json_object *sim_agent_serve(struct sim_cloud *cloud, const struct host_keys *pi
         return agent_setup(cloud, agent, call->params, took_ms);
     if (g_str_has_prefix(call->method, "link_"))
         return sim_links_serve(cloud, instance, call, took_ms, err);
+    if (str_equal(call->method, "sandbox_outbox") && agent->late_outbox)
+        return g_steal_pointer(&agent->late_outbox);
     if (g_str_has_prefix(call->method, "sandbox_"))
         return sim_sandboxes_serve(cloud, instance, strchr(call->method, '_') + 1, call->params,
                                    took_ms);

@@ -57,9 +57,10 @@ struct sim_offer {
 };
 
 struct sim_agent {
-    char *digest;        /* NULL until it is installed */
-    json_object *config; /* as it was last configured */
-    json_object *links;  /* by name, as each was last set */
+    char *digest;             /* NULL until it is installed */
+    json_object *config;      /* as it was last configured */
+    json_object *late_outbox; /* is given once, in place of the manager's own */
+    json_object *links;       /* by name, as each was last set */
     char *setup_digest;
     int64_t setup_ends_ms;
     int64_t setup_status;

@@ -142,6 +142,22 @@ static void test_a_receipt_is_acknowledged_only_once_it_is_journaled(void)
     ASSERT_SANDBOXES("");
 }
 
+static void test_old_news_takes_nothing_back_and_brings_nothing_back(void)
+{
+    AUTO(sim) sim = sim_with(TRAIN("") TEMPLATE("") EVAL("count: 2"));
+    json_object **late = &sim_node(sim->cloud, "train/0")->agent.late_outbox;
+    g_autoptr(json_object) stopped = NULL;
+
+    MEDDLE("train/0", "stop", "{'all': true}");
+    stopped = sim_sandboxes_call(sim->cloud, "train/0", "outbox", "{}");
+    ASSERT_CONVERGED(sim_apply(sim, TRAIN("") TEMPLATE("") EVAL("count: 2")));
+    *late = json_object_get(stopped);
+    ASSERT_TEXT(field_of(sim, "sandbox/eval/0", "state"), "ready");
+    ASSERT_CONVERGED(sim_apply(sim, TRAIN("") TEMPLATE("") EVAL("count: 1"), .yes = true));
+    *late = json_object_get(stopped);
+    ASSERT_TEXT(field_of(sim, "sandbox/eval/1", "state"), "missing");
+}
+
 static void test_an_outbox_that_overflowed_is_made_up_for_by_a_list(void)
 {
     AUTO(sim) sim = sim_new(1);
@@ -357,6 +373,7 @@ const struct test tests[] = {
     { TEST(test_only_a_stop_that_the_spec_asked_for_is_left) },
     { TEST(test_what_expired_is_not_made_again_and_what_was_deleted_is) },
     { TEST(test_a_receipt_is_acknowledged_only_once_it_is_journaled) },
+    { TEST(test_old_news_takes_nothing_back_and_brings_nothing_back) },
     { TEST(test_an_outbox_that_overflowed_is_made_up_for_by_a_list) },
     { TEST(test_a_node_that_does_not_answer_is_never_absence) },
     { TEST(test_they_are_made_again_when_their_node_is_lost) },
