@@ -7,12 +7,15 @@ PYTHON   ?= /usr/bin/python3
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
 TRANSFER_LIBRARIES := glib-2.0 json-c libssl libcrypto libibverbs
-AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_core libxxhash
-LIBRARIES := $(AGENT_LIBRARIES) yaml-0.1 sqlite3 libcurl libssh2 expat
+AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_extra libevent_core libxxhash yaml-0.1 sqlite3 \
+                   libseccomp libnl-3.0
+LIBRARIES := $(AGENT_LIBRARIES) libarchive libcurl libssh2 expat
 
 # Expanded when used, which is after the packages are there.
 INCLUDES = -I. -D_GNU_SOURCE $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES)))
 LDLIBS   = $(shell pkg-config --libs $(LIBRARIES)) -lm
+# Of all that libarchive can use, the agent needs only these two compressors.
+AGENT_LDLIBS = -larchive -lzstd -lz $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wvla \
             -Wundef -Wwrite-strings -Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
 ALL_CFLAGS := -std=c11 $(WARNINGS) -pthread -fPIC -fno-semantic-interposition \
@@ -24,10 +27,11 @@ sources = $(sort $(shell find $(wildcard $(1)) /dev/null -name '*.c'))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources,$(1)))
 
 CORE := base spec transports providers reconcile
+BOTH := cmd/common cmd/sandbox
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/unit))
 BENCH_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests/bench))
 
-.PHONY: all library packages run test test-clouds test-schemas test-integration test-races acceptance bench lint format sanitize docs clean help
+.PHONY: all library packages run test test-clouds test-schemas test-integration test-gpu test-races acceptance bench lint format sanitize docs clean help
 .SECONDARY:
 
 all: $(BUILD)/gpuprov $(BUILD)/gpuprov-agent library ## Build both programs and the library
@@ -46,7 +50,7 @@ $(BUILD)/libcore.a $(BUILD)/libsupport.a:
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
-$(BUILD)/gpuprov: $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
+$(BUILD)/gpuprov: $(call objects,cmd/gpuprov $(BOTH)) $(BUILD)/libcore.a
 	@echo "  LD  $@"
 	@$(LINK) $(LDLIBS)
 
@@ -63,9 +67,9 @@ STATIC += $(RDMA_STATIC_PROVIDERS:%=-Wl,-u,verbs_provider_%) \
 
 # Static, so that it runs on any image, and stripped, since every node is sent a copy. The
 # sanitizers' runtimes cannot be linked that way.
-$(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent) $(BUILD)/libcore.a
+$(BUILD)/gpuprov-agent: $(call objects,cmd/gpuprov-agent $(BOTH)) $(BUILD)/libcore.a
 	@echo "  LD  $@"
-	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(AGENT_LDLIBS)
 
 library: $(BUILD)/libgpuprov-transfer.so $(BUILD)/gpuprov-transfer.pc
 
@@ -102,11 +106,11 @@ $(RDMA_DRIVER) $(RDMA_DRIVER)_static: private LDFLAGS += \
 
 $(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/libcore.a
 	@mkdir -p $(@D)
-	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+	@$(LINK) $(if $(SANITIZE),,$(STATIC)) $(AGENT_LDLIBS)
 
 # gpuprov itself, on a clock that skips its waits, and unable to reach anything but a stub.
 CLOUD_HARNESS := $(BUILD)/tests/clouds/gpuprov
-$(CLOUD_HARNESS): $(BUILD)/obj/tests/clouds/harness.o $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
+$(CLOUD_HARNESS): $(BUILD)/obj/tests/clouds/harness.o $(call objects,cmd/gpuprov $(BOTH)) $(BUILD)/libcore.a
 	@mkdir -p $(@D)
 	@$(LINK) $(LDLIBS) -Wl,--wrap=loop_new,--wrap=loop_events,--wrap=world_new,--wrap=cloud_start
 
@@ -115,6 +119,9 @@ $(BUILD)/examples/pipe: examples/transfer/pipe.c | library
 	@$(LINK) $$(pkg-config --cflags --libs $(abspath $(BUILD))/gpuprov-transfer.pc)
 
 test-integration: $(RDMA_DRIVER) $(RDMA_DRIVER)_static $(BUILD)/examples/pipe
+test-integration: $(addprefix $(BUILD)/tests/,unit/test_native integration/oci_suite integration/cgroup_driver)
+
+test-integration: $(BUILD)/tests/integration/image_driver
 
 run: all ## Bring up the quickstart on this machine
 	@scripts/quickstart $(BUILD)/gpuprov
@@ -137,6 +144,9 @@ test-integration: all ## Tests against moto, Docker and software RDMA; needs roo
 
 acceptance: all ## Rent one machine from PROVIDER for at most MAX_COST dollars, and test it
 	@exec $(PYTHON) tests/acceptance/run.py --program $(BUILD)/gpuprov
+
+test-gpu: all ## Tests on a real NVIDIA GPU
+	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' gpu
 
 bench: all $(BENCH_PROGRAMS) ## Measure beside the peers; needs root
 	@scripts/install-packages test integration bench

@@ -12,6 +12,13 @@ nav:
   - sync.md
   - transfer.md
   - rdma.md
+  - sandboxes.md
+  - sandbox-images.md
+  - sandbox-network.md
+  - sandbox-gpus.md
+  - sandbox-runtimes.md
+  - sandbox-manager.md
+  - sandbox-api.md
   - safety.md
   - clouds.md
   - aws.md

@@ -1,17 +1,17 @@
 /*
  * main.c - what this program has: its commands, kinds, clouds and journal.
  */
-#include <poll.h>
-#include <signal.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
+#include "cmd/common/terminal.h"
 #include "cmd/gpuprov/command.h"
 #include "reconcile/cluster/cluster.h"
 #include "reconcile/link/link.h"
+#include "reconcile/sandbox/declared/declared.h"
 
-static const struct kind *const kinds[] = { &cluster_kind, &link_kind, NULL };
+static const struct kind *const kinds[] = { &cluster_kind, &link_kind, &template_kind,
+                                            &sandbox_kind, NULL };
 static const struct cloud_ops *const clouds[] = {
     // clang-format off
     &aws_ops,
@@ -25,9 +25,10 @@ static const struct cloud_ops *const clouds[] = {
 };
 
 static const struct command *const commands[] = {
-    &init_command,    &validate_command, &schema_command,     &plan_command, &apply_command,
-    &destroy_command, &status_command,   &events_command,     &logs_command, &gc_command,
-    &ssh_command,     &exec_command,     &ssh_config_command, &cp_command,   &link_command,
+    &init_command,       &validate_command, &schema_command, &plan_command,
+    &apply_command,      &destroy_command,  &status_command, &events_command,
+    &logs_command,       &gc_command,       &ssh_command,    &exec_command,
+    &ssh_config_command, &cp_command,       &link_command,   &sandbox_command,
 };
 
 static void usage_print(FILE *stream)
@@ -83,32 +84,12 @@ static int dispatch(const struct registry *registry, char **argv)
     return command_run(command, registry, asks_help ? (char *[]){ argv[1], help, NULL } : argv);
 }
 
-static void print_as_is(const char *text)
-{
-    fputs(text, stdout);
-}
-
-/* A reader that has left, as `head` does, wanted no more. Any other loss is an error. */
-static bool output_arrived(void)
-{
-    struct pollfd output = { STDOUT_FILENO, POLLOUT };
-
-    if ((fflush(stdout) == 0 && !ferror(stdout)) ||
-        (poll(&output, 1, 0) == 1 && (output.revents & (POLLERR | POLLHUP))))
-        return true;
-    log_error("standard output could not be written, so some of it is lost");
-    return false;
-}
-
 int main(int argc, char **argv)
 {
     struct registry registry = { kinds, clouds, &sqlite_journal_ops };
     int status;
 
-    /* A closed pipe or a file-size limit must come back as an error, never end a run midway. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-    g_set_print_handler(print_as_is);
+    output_prepare();
     registry_init(&registry);
     status = dispatch(&registry, argv + 1);
     registry_done(&registry);

@@ -13,7 +13,7 @@ import termios
 import time
 
 from tests.support.lifecycle import UserTest, processes_in
-from tests.support.program import BUILD, ROOT, wait_until
+from tests.support.program import BUILD, ROOT, may_unshare, need, wait_until
 
 
 class LocalTest(UserTest):
@@ -129,12 +129,15 @@ class Lifecycle(LocalTest):
         self.assert_settled()
 
     def test_the_quickstart_script(self):
+        need(may_unshare(), "user namespaces")
         out = subprocess.run([ROOT / "scripts/quickstart", BUILD / "gpuprov"], cwd=ROOT, text=True,
                              env=self.user.env, capture_output=True, check=True, timeout=60).stdout
         self.assertIn("[1] hello from node 1 of 2", out)
         self.assertRegex(out, r"cluster/dev/1 +ready")
         self.assertIn("cat inbox/model.txt\nweights made on node 0\n", out)
         self.assertRegex(out, r"link/models +ready +dev/0 -> dev/1 +shm")
+        self.assertIn("uname -n\nsandbox\n", out)
+        self.assertRegex(out, r"template/shell +ready +dev +host")
         self.assertIn("destroy -p quickstart --yes", out)
 
 

@@ -5,6 +5,8 @@
 
 #include "base/file.h"
 #include "reconcile/link/link.h"
+#include "reconcile/sandbox/declared/declared.h"
+#include "reconcile/sandbox/options.h"
 
 #define USUAL_RUNNER "main"
 
@@ -22,7 +24,8 @@ static void sim_run_free(void *pointer)
 
 struct sim *sim_new_in(uint64_t seed, const char *directory)
 {
-    static const struct kind *const kinds[] = { &cluster_kind, &link_kind, NULL };
+    static const struct kind *const kinds[] = { &cluster_kind, &link_kind, &template_kind,
+                                                &sandbox_kind, NULL };
     struct sim *sim = g_new(struct sim, 1);
     struct sim_cloud *cloud = sim_cloud_new(seed);
 
@@ -37,6 +40,8 @@ struct sim *sim_new_in(uint64_t seed, const char *directory)
     };
     if (!g_mkdtemp(sim->home))
         g_error("cannot make a directory in %s", directory);
+    cloud->directory = sim->home;
+    cloud->outbox_max = OUTBOX_MAX;
     registry_init(&sim->registry);
     return sim;
 }
@@ -52,12 +57,12 @@ void sim_free(struct sim *sim)
 
     if (!sim)
         return;
+    registry_done(&sim->registry);
+    sim_cloud_free(sim->cloud);
     if (!file_remove_tree(sim->home, &err))
         g_error("%s", err.text);
-    registry_done(&sim->registry);
     g_ptr_array_unref(sim->runs);
     g_array_unref(sim->faults);
-    sim_cloud_free(sim->cloud);
     g_free(sim->home);
     g_free(sim);
 }
