@@ -108,7 +108,8 @@ $(RDMA_DRIVER)_static: $(BUILD)/obj/tests/integration/rdma_driver.o $(BUILD)/lib
 CLOUD_HARNESS := $(BUILD)/tests/clouds/gpuprov
 $(CLOUD_HARNESS): $(BUILD)/obj/tests/clouds/harness.o $(call objects,cmd/gpuprov) $(BUILD)/libcore.a
 	@mkdir -p $(@D)
-	@$(LINK) $(LDLIBS) -Wl,--wrap=loop_new,--wrap=loop_events,--wrap=world_new,--wrap=cloud_start
+	@$(LINK) $(LDLIBS) -Wl,--wrap=loop_new,--wrap=loop_events,--wrap=world_new,--wrap=cloud_start \
+	    -Wl,--wrap=process_run
 
 $(BUILD)/examples/pipe: examples/transfer/pipe.c | library
 	@mkdir -p $(@D)

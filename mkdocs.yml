@@ -16,6 +16,7 @@ nav:
   - clouds.md
   - aws.md
   - clouds/docker.md
+  - clouds/gcp.md
   - clouds/lambda.md
   - clouds/massedcompute.md
   - ssh.md

@@ -16,6 +16,7 @@ static const struct cloud_ops *const clouds[] = {
     // clang-format off
     &aws_ops,
     &docker_ops,
+    &gcp_ops,
     &lambda_ops,
     &local_ops,
     &massedcompute_ops,

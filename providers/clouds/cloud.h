@@ -260,6 +260,7 @@ struct future *cloud_start(struct provider *provider, enum cloud_op op,
 
 extern const struct cloud_ops aws_ops;
 extern const struct cloud_ops docker_ops;
+extern const struct cloud_ops gcp_ops;
 extern const struct cloud_ops lambda_ops;
 extern const struct cloud_ops local_ops;
 extern const struct cloud_ops massedcompute_ops;

@@ -1,8 +1,8 @@
 /*
  * harness.c - linked with gpuprov's own objects, it makes the program that the cloud suite runs.
  *
- * 1. While no request is in flight, the clock jumps to the next timer. What it has skipped is kept
- *    in the file $GPUPROV_TEST_CLOCK, for the stubs and for later runs.
+ * 1. While no request or program is in flight, the clock jumps to the next timer. What it has
+ * skipped is kept in the file $GPUPROV_TEST_CLOCK, for the stubs and for later runs.
  * 2. A request for anything but a port of 127.0.0.1, or any attempt to reach a node, ends it.
  * 3. How each call to a provider ended is appended to $GPUPROV_TEST_TRACE, as a line of JSON.
  */
@@ -26,6 +26,8 @@ struct future *__real_cloud_start(struct provider *provider, enum cloud_op op,
                                   const struct cloud_input *input);
 struct future *__wrap_cloud_start(struct provider *provider, enum cloud_op op,
                                   const struct cloud_input *input);
+struct future *__real_process_run(struct loop *loop, char **argv, int64_t timeout_ms);
+struct future *__wrap_process_run(struct loop *loop, char **argv, int64_t timeout_ms);
 
 static struct event_base *events;
 static int64_t *skipped_ms;
@@ -103,6 +105,15 @@ static struct future *guarded_http(struct world *world, const struct http_reques
                               0))
         refuse("a request would leave the stubs:", request->url);
     future = real_ops->http(world, request);
+    in_flight++;
+    future_then(future, request_landed, NULL);
+    return future;
+}
+
+struct future *__wrap_process_run(struct loop *loop, char **argv, int64_t timeout_ms)
+{
+    struct future *future = __real_process_run(loop, argv, timeout_ms);
+
     in_flight++;
     future_then(future, request_landed, NULL);
     return future;

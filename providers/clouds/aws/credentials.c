@@ -3,7 +3,7 @@
  */
 #include "base/file.h"
 #include "providers/clouds/aws/login.h"
-#include "providers/clouds/aws/process.h"
+#include "providers/clouds/process.h"
 
 #define TOKEN_BYTES_MAX MIB(1)
 #define PROGRAM_TIMEOUT_MS MINUTES(2)

@@ -136,6 +136,11 @@ static void firewall_add(struct cloud_call *call, const struct instance *instanc
     g_ptr_array_add(call->out.sides, side);
 }
 
+bool rest_has_listed(const struct cloud_call *call, const char *id)
+{
+    return json_get(json_get(call->notes, NOTE_LISTED), id) != NULL;
+}
+
 bool rest_list_finish(struct cloud_call *call, struct error *err)
 {
     const struct rest_instances *table = &rest_api(call)->instances;
@@ -144,7 +149,7 @@ bool rest_list_finish(struct cloud_call *call, struct error *err)
     call->out.account = g_strdup(session->account);
     call->out.credential = session->account ? NULL : g_strdup(session->credential);
     EACH(const char, id, table->one_path ? call->in.ids : NULL)
-        if (!json_get(json_get(call->notes, NOTE_LISTED), id))
+        if (!rest_has_listed(call, id))
             one_ask(call, id);
     EACH(const struct instance, instance, table->one_path ? call->out.instances : NULL)
         if (!instance->access.public_address &&

@@ -6,10 +6,13 @@
 #include <openssl/pem.h>
 
 #include "base/file.h"
+#include "providers/clouds/process.h"
 #include "providers/clouds/rest/rest.h"
 
 #define KEY_FILE_BYTES_MAX MIB(1)
 #define TOKEN_USUAL_S 3600
+#define PROGRAM_TIMEOUT_MS MINUTES(1)
+#define PROGRAM_TOKEN_MS MINUTES(10) /* it may print one that it has kept for a while */
 #define CONFIG_PREFIX "$XDG_CONFIG_HOME/"
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(BIO, BIO_free)
@@ -40,7 +43,7 @@ void rest_session_free(void *pointer)
     g_free(session);
 }
 
-static char *source_path(const char *file)
+char *key_path(const char *file)
 {
     const char *config = g_getenv("XDG_CONFIG_HOME");
     const char *home = g_getenv("HOME") ? g_getenv("HOME") : g_get_home_dir();
@@ -86,7 +89,7 @@ char *key_find(const struct key_source *sources, struct error *err)
     g_autoptr(GString) tried = g_string_new(NULL);
 
     for (const struct key_source *source = sources; source->variable || source->file; source++) {
-        g_autofree char *path = source->file ? source_path(source->file) : NULL;
+        g_autofree char *path = source->file ? key_path(source->file) : NULL;
         g_autofree char *value = path ? NULL : g_strdup(g_getenv(source->variable));
         g_autoptr(GString) text = g_string_new(NULL);
         struct error unread = { 0 };
@@ -108,6 +111,21 @@ char *key_find(const struct key_source *sources, struct error *err)
     }
     error_set(err, ERR_CREDENTIALS, "no credentials were found; %s", tried->str);
     return NULL;
+}
+
+json_object *key_file_read(const char *path, struct error *err)
+{
+    g_autoptr(GString) text = g_string_new(NULL);
+    json_object *file;
+
+    if (!file_read(path, KEY_FILE_BYTES_MAX, text, err)) {
+        err->kind = ERR_CREDENTIALS;
+        return NULL;
+    }
+    file = json_parse(text->str, (gssize)text->len, &(struct error){ 0 });
+    if (!file)
+        error_set(err, ERR_CREDENTIALS, "%s is not a JSON file of credentials", path);
+    return file;
 }
 
 static void session_identify(struct rest_session *session, const char *lasting)
@@ -163,6 +181,35 @@ void oauth_ask(struct cloud_call *call, const char *lasting, struct rest_request
     request.tolerate = TOLERATE(ERR_INVALID) | TOLERATE(ERR_CREDENTIALS) | TOLERATE(ERR_GONE);
     request.recover = token_refused;
     rest_send(call, &request);
+}
+
+static struct future *program_run(struct cloud_call *call, void *words, const char *page)
+{
+    return process_run(call->provider->world->loop, words, PROGRAM_TIMEOUT_MS);
+}
+
+static bool program_read(struct cloud_call *call, struct cloud_reply *reply, struct error *err)
+{
+    g_autofree char *command = g_strjoinv(" ", reply->arg);
+    const char *token = reply->shell ? g_strstrip(reply->shell->out->str) : NULL;
+
+    if (!token)
+        return error_set(err, ERR_CREDENTIALS, "`%s`: %s", command, reply->failure->text);
+    if (reply->shell->status || !g_regex_match_simple("^[!-~]+$", token, G_REGEX_RAW, 0))
+        return error_set(err, ERR_CREDENTIALS, "`%s` gave no token; run it to see why", command);
+    str_set(&rest_session(call)->token, token);
+    call->provider->login_expires_ms = loop_now_ms(call->provider->world->loop) + PROGRAM_TOKEN_MS;
+    return true;
+}
+
+void token_ask_program(struct cloud_call *call, const char *const *words)
+{
+    cloud_send(call, &(struct cloud_request){ .send = program_run,
+                                              .parse = program_read,
+                                              .arg = (void *)words,
+                                              .shell = true,
+                                              .once = true,
+                                              .tolerate = TOLERATE_ALL });
 }
 
 static void base64url_append(GString *out, const void *data, size_t length)

@@ -1,7 +1,8 @@
 /*
  * request.c - build a request from its description, and judge the reply.
  *
- * A list's members reach the reader only once its last page has come.
+ * 1. A list's members reach the reader only once its last page has come.
+ * 2. A change that is answered with an operation turns into the poll of that operation.
  */
 #include "providers/clouds/rest/rest.h"
 
@@ -16,6 +17,8 @@ struct sending {
     json_object *items;
     json_object *last_page;
     int64_t pages;
+    const struct rest_operations *operations; /* if it is answered with one */
+    bool polling;
 };
 
 static void sending_free(void *pointer)
@@ -118,7 +121,8 @@ static struct future *sending_send(struct cloud_call *call, void *arg, const cha
                                                            .headers = headers,
                                                            .body = sending->body,
                                                            .socket = session->socket,
-                                                           .timeout_ms = request->timeout_ms });
+                                                           .timeout_ms = request->timeout_ms,
+                                                           .direct = request->direct });
 }
 
 /* A vendor may quote the request, key and all. */
@@ -158,15 +162,12 @@ static const char *first_text(json_object *reply, const char *const *paths, size
     return NULL;
 }
 
-static bool reply_check(struct cloud_call *call, const struct rest_request *request, long status,
-                        json_object *reply, struct error *err)
+static bool reply_refuse(struct cloud_call *call, const struct rest_request *request, long status,
+                         json_object *reply, struct error *err)
 {
     const struct rest_api *api = rest_api(call);
-    json_object *success = json_path(reply, api->success);
     const char *code = api->code_of ? api->code_of(reply) : NULL;
 
-    if (status / 100 == 2 && (!success || json_object_get_boolean(success)))
-        return true;
     /* A token can be revoked before its time, so the next call asks for another. */
     if (status == 401 && call->provider->login_expires_ms)
         call->provider->login_expires_ms = 1;
@@ -177,6 +178,15 @@ static bool reply_check(struct cloud_call *call, const struct rest_request *requ
     if (request->creates && !request->lagging && err->kind == ERR_GONE)
         err->kind = ERR_UNAVAILABLE;
     return false;
+}
+
+static bool reply_check(struct cloud_call *call, const struct rest_request *request, long status,
+                        json_object *reply, struct error *err)
+{
+    json_object *success = json_path(reply, rest_api(call)->success);
+
+    return (status / 100 == 2 && (!success || json_object_get_boolean(success))) ||
+           reply_refuse(call, request, status, reply, err);
 }
 
 static json_object *reply_parse(const struct rest_request *request, const GString *body)
@@ -260,6 +270,41 @@ static bool page_read(struct cloud_call *call, struct sending *sending, json_obj
     return reply->next_page || list_deliver(call, sending, err);
 }
 
+static void polling_begin(struct sending *sending, const char *id)
+{
+    g_autoptr(GRegex) scope = g_regex_new(sending->operations->scope, G_REGEX_RAW, 0, NULL);
+    g_autoptr(GMatchInfo) match = NULL;
+    g_autofree char *escaped = g_uri_escape_string(id, NULL, false);
+    g_autofree char *start = NULL;
+    g_autofree char *url = g_steal_pointer(&sending->url);
+
+    g_regex_match(scope, url, 0, &match);
+    start = g_match_info_fetch(match, 0);
+    g_assert(start != NULL);
+    sending->url = g_strconcat(start, "/operations/", escaped, NULL);
+    sending->request.method = "GET";
+    sending->polling = true;
+    g_clear_pointer(&sending->body, g_free);
+    g_clear_pointer(&sending->header, g_free);
+}
+
+static bool operation_follow(struct cloud_call *call, struct sending *sending,
+                             json_object *operation, struct cloud_reply *reply, struct error *err)
+{
+    const struct rest_operations *table = sending->operations;
+    const char *id = json_path_text(operation, table->id);
+
+    if (!id)
+        return reply_lacks("its operation", err);
+    if (!table->pending(operation))
+        return !table->failure(operation) ||
+               reply_refuse(call, &sending->request, 200, table->failure(operation), err);
+    if (!sending->polling)
+        polling_begin(sending, id);
+    reply->again_ms = POLL_MS;
+    return true;
+}
+
 static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, struct error *err)
 {
     struct sending *sending = reply->arg;
@@ -273,8 +318,16 @@ static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, st
     value = request->raw && reply->http->status / 100 == 2
                 ? json_object_new_string(reply->http->body->str)
                 : reply_parse(request, reply->http->body);
-    if (!reply_check(call, request, reply->http->status, value, err))
+    if (!reply_check(call, request, reply->http->status, value, err)) {
+        /* That a poll is refused says nothing of how the change ended. */
+        if (sending->polling && err->kind != ERR_THROTTLED)
+            err->kind = ERR_TRANSIENT;
         return false;
+    }
+    if (sending->operations && !operation_follow(call, sending, value, reply, err))
+        return false;
+    if (reply->again_ms)
+        return true;
     if (request->check && value && !request->check(call, value, request->arg, err))
         return false;
     if (request->items)
@@ -290,6 +343,31 @@ static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, st
                          request->arg, err);
 }
 
+static char *uuid_of(const char *text)
+{
+    g_autofree char *hex = g_compute_checksum_for_string(G_CHECKSUM_SHA256, text, -1);
+
+    return g_strdup_printf("%.8s-%.4s-4%.3s-8%.3s-%.12s", hex, hex + 8, hex + 12, hex + 15,
+                           hex + 18);
+}
+
+static void operation_expect(const struct cloud_call *call, struct sending *sending)
+{
+    const struct rest_operations *table = rest_api(call)->operations;
+    g_autofree char *fresh = loop_random_hex(call->provider->world->loop, 32);
+    g_autofree char *key =
+        uuid_of(sending->request.creates && call->in.token ? call->in.token : fresh);
+    g_autofree char *url = g_strdup(sending->url);
+
+    sending->operations = table;
+    g_free(table->key_header ? sending->header : sending->url);
+    if (table->key_header)
+        sending->header = g_strconcat(table->key_header, ": ", key, NULL);
+    else
+        sending->url =
+            g_strconcat(url, strchr(url, '?') ? "&" : "?", table->key_parameter, "=", key, NULL);
+}
+
 void rest_send(struct cloud_call *call, const struct rest_request *request)
 {
     struct sending *sending = g_new(struct sending, 1);
@@ -301,6 +379,9 @@ void rest_send(struct cloud_call *call, const struct rest_request *request)
         sending->body = request->form ? form_text(body) : g_strdup(json_text(body));
     if (!request->method)
         sending->request.method = body ? "POST" : "GET";
+    if (rest_api(call)->operations && !str_equal(sending->request.method, "GET") &&
+        !request->anonymous && !request->immediate)
+        operation_expect(call, sending);
     cloud_send(call, &(struct cloud_request){ .send = sending_send,
                                               .parse = sending_parse,
                                               .arg = sending,
@@ -327,8 +408,5 @@ bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struc
 
 char *rest_token_uuid(const struct cloud_call *call)
 {
-    g_autofree char *hex = g_compute_checksum_for_string(G_CHECKSUM_SHA256, call->in.token, -1);
-
-    return g_strdup_printf("%.8s-%.4s-4%.3s-8%.3s-%.12s", hex, hex + 8, hex + 12, hex + 15,
-                           hex + 18);
+    return uuid_of(call->in.token);
 }

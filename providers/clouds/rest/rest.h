@@ -78,6 +78,8 @@ struct rest_request {
     const char *header;   /* one more, as "Name: value" */
     bool form;            /* the body, an object of strings, is sent as a form */
     bool anonymous;       /* sent without the key */
+    bool direct;          /* passes by any proxy */
+    bool immediate;       /* not a GET, and yet its reply is no operation */
 
     /* With neither `items` nor `needs`, any 2xx reply will do, and `read` may get NULL. */
     const char *items;  /* a list or a map that the reply must hold; `read` gets each member */
@@ -99,6 +101,19 @@ struct rest_request {
     /* Kinds of failure that are no error; or, with `recover`, that it decides on. */
     unsigned tolerate;
     bool (*recover)(struct cloud_call *call, void *arg, struct error *err);
+};
+
+/*
+ * Where each change is answered with an operation, a request ends only when that has. Its failure
+ * is the request's, and `needs` and `read` get the operation that ended. Each change carries an
+ * idempotency key, which for a create follows from the call's token.
+ */
+struct rest_operations {
+    const char *id;    /* a path */
+    const char *scope; /* a pattern for the start of a change's URL that /operations/ID follows */
+    const char *key_parameter, *key_header; /* one of them */
+    bool (*pending)(json_object *operation);
+    json_object *(*failure)(json_object *operation); /* in the form of an error reply, or NULL */
 };
 
 /* REST(call, .path = "/keys/{}", .parts = { id }, ...) sends one. It copies the path and parts. */
@@ -137,6 +152,10 @@ struct rest_session *rest_session(const struct cloud_call *call);
 void rest_session_free(void *pointer);
 /* The first value that the sources give, or NULL with an error that names them all. Free it. */
 char *key_find(const struct key_source *sources, struct error *err);
+/* The path that a source's `file` stands for. The caller frees it. */
+char *key_path(const char *file);
+/* A JSON file of credentials, which the caller puts. */
+json_object *key_file_read(const char *path, struct error *err);
 /* Uses a key as it is. */
 void rest_use_key(struct cloud_call *call, const char *key);
 /* CLOUD_LOGIN for a plain key, from the API's `keys`. */
@@ -146,6 +165,8 @@ extern const cloud_stage rest_login[];
  * tells this login from another, such as the client's id.
  */
 void oauth_ask(struct cloud_call *call, const char *lasting, struct rest_request request);
+/* Gets the token from what one of the user's programs prints. The words must outlive the call. */
+void token_ask_program(struct cloud_call *call, const char *const *words);
 /* An RS256 JWT of the claims, which are taken. The caller frees it. */
 char *jwt_sign(const char *private_key_pem, const char *key_id, json_object *claims,
                struct error *err);
@@ -188,6 +209,8 @@ extern const cloud_stage rest_list[];
 bool rest_list_instances(struct cloud_call *call, struct error *err);
 bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused,
                         struct error *err);
+/* Whether the listing has had this instance so far. */
+bool rest_has_listed(const struct cloud_call *call, const char *id);
 /* The last stage. It also asks for the sides, and names the account. */
 bool rest_list_finish(struct cloud_call *call, struct error *err);
 /* A reader for CLOUD_CREATE, whose `needs` is the new instance's id. */
@@ -220,6 +243,8 @@ struct rest_side {
 bool rest_sides_list(struct cloud_call *call, struct error *err);
 /* For a request of the adapter's own: a reader whose `arg` is the struct rest_side. */
 bool rest_side_read(struct cloud_call *call, json_object *item, void *type, struct error *err);
+/* Whether it is the owner's, and of the call's cluster, or with `of_project` of no cluster. */
+bool rest_side_is_own(const struct cloud_call *call, const struct side *side, bool of_project);
 /* The name for a new one. It differs with the content, which may be NULL. The caller frees it. */
 char *rest_side_name(const struct cloud_call *call, enum side_kind kind, const char *content);
 /*
@@ -246,6 +271,7 @@ struct rest_api {
     bool omits_empty;    /* a list with nothing in it is left out of the reply */
     const char *label_key, *label_value; /* optional: patterns that the user's labels must match */
     int labels_max;                      /* 0 is no bound */
+    const struct rest_operations *operations; /* may be NULL */
     struct rest_instances instances;
     const struct rest_side *sides; /* may be NULL */
 };

@@ -130,18 +130,24 @@ static bool side_is_given(const struct cloud_call *call, const struct side *side
     return false;
 }
 
+bool rest_side_is_own(const struct cloud_call *call, const struct side *side, bool of_project)
+{
+    const struct identity *identity = call->in.identity;
+
+    return str_equal(side->identity.cluster, of_project ? NULL : identity->cluster) &&
+           (str_equal(side->identity.owner, identity->owner) || side_is_given(call, side));
+}
+
 /* Notes the one that is ours, and says whether there is one now. */
 static bool side_choose(struct cloud_call *call, const struct rest_side *type, const char *content,
                         const struct side **chosen)
 {
-    const struct identity *identity = call->in.identity;
     g_autofree char *whole = content_in_region(call, type, content);
 
     *chosen = NULL;
     EACH(const struct side, side, call->out.sides) {
         if (side->kind != type->kind || !stamp_side_holds(side->name, whole) ||
-            !str_equal(side->identity.cluster, type->of_project ? NULL : identity->cluster) ||
-            !(str_equal(side->identity.owner, identity->owner) || side_is_given(call, side)))
+            !rest_side_is_own(call, side, type->of_project))
             continue;
         if (!*chosen || strcmp(side->id, (*chosen)->id) < 0)
             *chosen = side;

@@ -1,4 +1,4 @@
-#include "providers/clouds/aws/process.h"
+#include "providers/clouds/process.h"
 
 #include <signal.h>
 #include <sys/mman.h>
