@@ -81,38 +81,8 @@ static const struct rest_api api = {
                    .public_address = "ip", .private_address = "private_ip", .states = states,
                    .user = "ubuntu", .read = instance_read },
     .sides = sides,
+    .volumes = { "/file-systems", "data", .id = "id", .name = "name", .region = "region.name" },
 };
-
-/* The file system of this name or id in a region, or NULL. */
-static json_object *volume_find(const struct cloud_call *call, const char *name, const char *region)
-{
-    EACH_JSON(volume, json_get(call->notes, "volumes"))
-        if ((str_equal(json_path_text(volume, "name"), name) ||
-             str_equal(json_path_text(volume, "id"), name)) &&
-            (!region || str_equal(json_path_text(volume, "region.name"), region)))
-            return volume;
-    return NULL;
-}
-
-/* The first of the volumes that is not in the region, or with none not anywhere; else NULL. */
-static const char *volume_missing(const struct cloud_call *call, json_object *volumes,
-                                  const char *region)
-{
-    if (!volumes)
-        return NULL;
-    json_object_object_foreach(volumes, name, path)
-        if (path && !volume_find(call, name, region))
-            return name;
-    return NULL;
-}
-
-static bool volumes_ask(struct cloud_call *call, struct error *err)
-{
-    if (call->in.offer ? call->in.offer->volumes : call->in.candidate->volumes)
-        REST(call, .path = "/file-systems", .items = "data", .read = rest_note_each,
-             .arg = (char *)"volumes");
-    return true;
-}
 
 static bool type_read(struct cloud_call *call, json_object *item, void *unused, struct error *err)
 {
@@ -129,7 +99,7 @@ static bool type_read(struct cloud_call *call, json_object *item, void *unused, 
               offer.instance_type ? json_get(item, "regions_with_capacity_available") : NULL) {
         offer.region = (char *)json_path_text(region, "name");
         offer.stock = STOCK_YES;
-        if (offer.region && !volume_missing(call, call->in.candidate->volumes, offer.region))
+        if (offer.region && !rest_volume_missing(call, offer.region))
             offer_add(call, &offer);
     }
     if (offer.instance_type && offer.stock == STOCK_NO)
@@ -139,10 +109,6 @@ static bool type_read(struct cloud_call *call, json_object *item, void *unused, 
 
 static bool offers_ask(struct cloud_call *call, struct error *err)
 {
-    const char *missing = volume_missing(call, call->in.candidate->volumes, NULL);
-
-    if (missing)
-        return error_set(err, ERR_INVALID, "the account has no file system %s", missing);
     REST(call, .path = "/instance-types", .items = "data", .read = type_read);
     return true;
 }
@@ -190,7 +156,7 @@ static json_object *mounts_build(const struct cloud_call *call)
         return NULL;
     mounts = json_object_new_array();
     json_object_object_foreach(call->in.offer->volumes, name, path) {
-        json_object *volume = volume_find(call, name, call->in.offer->region);
+        json_object *volume = rest_volume_find(call, name, call->in.offer->region);
 
         json_object_array_add(mounts,
                               OBJECT({ "file_system_id", TEXT(json_path_text(volume, "id")) },
@@ -211,12 +177,9 @@ static json_object *image_build(const char *image)
 static bool create(struct cloud_call *call, struct error *err)
 {
     const struct offer *offer = call->in.offer;
-    const char *missing = volume_missing(call, offer->volumes, offer->region);
     g_autofree char *name = stamp_node(call->in.identity);
     g_autofree char *script = boot_script(call, NULL);
 
-    if (missing)
-        return error_set(err, ERR_UNAVAILABLE, "%s has no file system %s", offer->region, missing);
     REST(call, .path = "/instance-operations/launch", .creates = true,
          .body = OBJECT({ "region_name", TEXT(offer->region) },
                         { "instance_type_name", TEXT(offer->instance_type) },
@@ -291,10 +254,10 @@ const struct cloud_ops lambda_ops = {
     .create_gap_ms = SECONDS(13),
     .user_data_max = 999000,
     .stages[CLOUD_LOGIN] = rest_login,
-    .stages[CLOUD_OFFERS] = STAGES(volumes_ask, offers_ask, offers_sort),
+    .stages[CLOUD_OFFERS] = STAGES(rest_volumes_ask, offers_ask, offers_sort),
     .stages[CLOUD_LIST] = rest_list,
     .stages[CLOUD_PREPARE] = STAGES(rest_sides_list, prepare),
-    .stages[CLOUD_CREATE] = STAGES(volumes_ask, create),
+    .stages[CLOUD_CREATE] = STAGES(rest_volumes_ask, create),
     .stages[CLOUD_TAG] = STAGES(tag),
     .stages[CLOUD_DELETE] = STAGES(terminate),
     .stages[CLOUD_CLEANUP] = rest_cleanup,

@@ -121,6 +121,18 @@ json_object *stamp_retag(const struct cloud_call *call, const struct instance *t
     return tags;
 }
 
+json_object *tags_beyond(json_object *tags, json_object *others)
+{
+    json_object *beyond = json_object_new_object();
+
+    if (!tags)
+        return beyond;
+    json_object_object_foreach(tags, key, value)
+        if (!str_equal(json_get_string(others, key), json_object_get_string(value)))
+            json_set(beyond, key, json_object_get(value));
+    return beyond;
+}
+
 json_object *tags_as_pairs(json_object *tags)
 {
     json_object *pairs = json_object_new_array();

@@ -40,6 +40,8 @@ char *stamp_cluster(const char *cluster);
 json_object *stamp_tags(const struct identity *identity);
 /* For CLOUD_TAG: all the tags that a target should have, with those that others put on it. */
 json_object *stamp_retag(const struct cloud_call *call, const struct instance *target);
+/* Those of the tags that `others` lacks, or has with another value. Either may be NULL. */
+json_object *tags_beyond(json_object *tags, json_object *others);
 /* The same tags as [{key, value}], and as ["key:value"]. Both take the object. */
 json_object *tags_as_pairs(json_object *tags);
 json_object *tags_as_words(json_object *tags);

@@ -232,6 +232,7 @@ struct rest_side {
     const char *id, *name, *region; /* with no region, one serves the whole account */
     const char *public_key;         /* SIDE_KEY: a listed key that equals ours is used, whoever's */
     const char *delete_path;        /* {} is the id */
+    bool is_word;                   /* it is a flat tag, named key:stamp */
     bool of_project;                /* all of the project's clusters share one */
     /* Optional: fills in the rest, such as a firewall's rules or what a disk is attached to. */
     void (*read)(struct side *side, json_object *item);
@@ -259,6 +260,24 @@ const char *rest_prepared(const struct cloud_call *call, enum side_kind kind, co
 bool rest_rules_hold(const struct cloud_call *call, const struct side *firewall);
 extern const cloud_stage rest_cleanup[];
 
+/* volumes.c */
+
+/* Where the user's own volumes are listed, with paths as above. */
+struct rest_volumes {
+    const char *path, *items;
+    const struct rest_paging *paging;
+    const char *id, *name, *region;
+};
+
+/* A stage before the rest: lists them if the offer or candidate has any. A missing one fails it. */
+bool rest_volumes_ask(struct cloud_call *call, struct error *err);
+/* The vendor's record of the one with this name or id, or NULL. A NULL region is any. */
+json_object *rest_volume_find(const struct cloud_call *call, const char *name, const char *region);
+/* The first of the call's volumes that is not in the region, or NULL. */
+const char *rest_volume_missing(const struct cloud_call *call, const char *region);
+/* The ids of the offer's volumes as a list, or NULL if it has none. */
+json_object *rest_volume_ids(const struct cloud_call *call);
+
 /* The vendor. */
 
 struct rest_api {
@@ -274,6 +293,7 @@ struct rest_api {
     const struct rest_operations *operations; /* may be NULL */
     struct rest_instances instances;
     const struct rest_side *sides; /* may be NULL */
+    struct rest_volumes volumes;   /* optional */
 };
 
 /* check.c: the settings of a vendor that has no more than `endpoint`, and what every one checks. */

@@ -65,7 +65,7 @@ static bool output_has(const struct cloud_call *call, const struct side *side)
 bool rest_side_read(struct cloud_call *call, json_object *item, void *type, struct error *err)
 {
     const struct rest_side *table = type;
-    const char *region = json_path_text(item, table->region);
+    const char *region = json_path_text(item, table->region), *stamp;
     struct side *side;
 
     if (!json_path_text(item, table->id))
@@ -80,7 +80,11 @@ bool rest_side_read(struct cloud_call *call, json_object *item, void *type, stru
     if (side_serves_call(call, side) &&
         keys_equal(json_path_text(item, table->public_key), call->in.public_key))
         prepared_note(call, side->kind, side->id, side->name);
-    if (!stamp_read(call, side->id, side->name, NULL, &side->identity) || output_has(call, side)) {
+    if (table->is_word && side->name && strchr(side->name, ':'))
+        stamp = strchr(side->name, ':') + 1;
+    else
+        stamp = side->name;
+    if (!stamp_read(call, side->id, stamp, NULL, &side->identity) || output_has(call, side)) {
         side_free(side);
         return true;
     }
