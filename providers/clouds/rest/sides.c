@@ -65,7 +65,7 @@ static bool output_has(const struct cloud_call *call, const struct side *side)
 bool rest_side_read(struct cloud_call *call, json_object *item, void *type, struct error *err)
 {
     const struct rest_side *table = type;
-    const char *region = json_path_text(item, table->region);
+    const char *region = json_path_text(item, table->region), *stamp;
     struct side *side;
 
     if (!json_path_text(item, table->id))
@@ -80,7 +80,11 @@ bool rest_side_read(struct cloud_call *call, json_object *item, void *type, stru
     if (side_serves_call(call, side) &&
         keys_equal(json_path_text(item, table->public_key), call->in.public_key))
         prepared_note(call, side->kind, side->id, side->name);
-    if (!stamp_read(call, side->id, side->name, NULL, &side->identity) || output_has(call, side)) {
+    if (table->is_word && side->name && strchr(side->name, ':'))
+        stamp = strchr(side->name, ':') + 1;
+    else
+        stamp = side->name;
+    if (!stamp_read(call, side->id, stamp, NULL, &side->identity) || output_has(call, side)) {
         side_free(side);
         return true;
     }
@@ -130,18 +134,24 @@ static bool side_is_given(const struct cloud_call *call, const struct side *side
     return false;
 }
 
+bool rest_side_is_own(const struct cloud_call *call, const struct side *side, bool of_project)
+{
+    const struct identity *identity = call->in.identity;
+
+    return str_equal(side->identity.cluster, of_project ? NULL : identity->cluster) &&
+           (str_equal(side->identity.owner, identity->owner) || side_is_given(call, side));
+}
+
 /* Notes the one that is ours, and says whether there is one now. */
 static bool side_choose(struct cloud_call *call, const struct rest_side *type, const char *content,
                         const struct side **chosen)
 {
-    const struct identity *identity = call->in.identity;
     g_autofree char *whole = content_in_region(call, type, content);
 
     *chosen = NULL;
     EACH(const struct side, side, call->out.sides) {
         if (side->kind != type->kind || !stamp_side_holds(side->name, whole) ||
-            !str_equal(side->identity.cluster, type->of_project ? NULL : identity->cluster) ||
-            !(str_equal(side->identity.owner, identity->owner) || side_is_given(call, side)))
+            !rest_side_is_own(call, side, type->of_project))
             continue;
         if (!*chosen || strcmp(side->id, (*chosen)->id) < 0)
             *chosen = side;
