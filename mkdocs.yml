@@ -26,6 +26,7 @@ nav:
   - clouds/gcp.md
   - clouds/lambda.md
   - clouds/massedcompute.md
+  - clouds/nebius.md
   - ssh.md
   - agent.md
   - performance.md

@@ -20,6 +20,7 @@ static const struct cloud_ops *const clouds[] = {
     &lambda_ops,
     &local_ops,
     &massedcompute_ops,
+    &nebius_ops,
     &ssh_ops,
     NULL,
     // clang-format on

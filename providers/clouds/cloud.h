@@ -264,4 +264,5 @@ extern const struct cloud_ops gcp_ops;
 extern const struct cloud_ops lambda_ops;
 extern const struct cloud_ops local_ops;
 extern const struct cloud_ops massedcompute_ops;
+extern const struct cloud_ops nebius_ops;
 extern const struct cloud_ops ssh_ops;

@@ -209,22 +209,11 @@ static bool terminate(struct cloud_call *call, struct error *err)
     return true;
 }
 
-static void ranges_check(struct spec *spec, const void *object, const char *key,
-                         const GPtrArray *ranges)
-{
-    EACH(const char, range, ranges)
-        if (strchr(range, ':'))
-            spec_problem(spec, object, key, "Lambda's firewall takes no IPv6 range, such as %s",
-                         range);
-}
-
 static void check(const struct provider *provider, struct spec *spec,
                   const struct cluster_spec *cluster, const struct candidate *candidate)
 {
     rest_check(provider, spec, cluster, candidate);
-    ranges_check(spec, cluster->ssh, "from", cluster->ssh->from);
-    EACH(const struct port_spec, port, cluster->ports)
-        ranges_check(spec, cluster, "ports", port->from);
+    rest_check_ipv4(spec, cluster, "Lambda");
     if (!candidate->volumes)
         return;
     json_object_object_foreach(candidate->volumes, name, path)

@@ -82,7 +82,8 @@ class Gcp(tokens.OperationStub):
 
     def key_file(self):
         return {"type": "service_account", "project_id": PROJECT, "client_email": EMAIL,
-                "private_key_id": "k1", "private_key": tokens.rsa_key()[0], "token_uri": self.url + "/token"}
+                "private_key_id": "k1", "private_key": tokens.rsa_key("registered")[0],
+                "token_uri": self.url + "/token"}
 
     def credentials(self, home):
         (home / "gcp.json").write_text(json.dumps(self.key_file()))

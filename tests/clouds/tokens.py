@@ -13,7 +13,7 @@ KEY_BYTES = 256
 
 
 @functools.lru_cache
-def rsa_key(name="registered"):
+def rsa_key(name):
     """A private key in PEM, and its modulus."""
     pem = subprocess.run(["openssl", "genrsa", str(KEY_BYTES * 8)], capture_output=True, text=True,
                          check=True, timeout=120).stdout
@@ -27,7 +27,8 @@ def jwt_claims(jwt, key_id):
     assert re.fullmatch(r"[\w-]+\.[\w-]+\.[\w-]+", jwt, re.ASCII), "a JWT is unpadded base64url"
     header, claims, signature = (base64.urlsafe_b64decode(part + "==") for part in jwt.split("."))
     digest = SHA256_DIGEST_INFO + hashlib.sha256(jwt.rpartition(".")[0].encode()).digest()
-    signed = pow(int.from_bytes(signature, "big"), 65537, rsa_key()[1]).to_bytes(KEY_BYTES, "big")
+    _, modulus = rsa_key("registered")
+    signed = pow(int.from_bytes(signature, "big"), 65537, modulus).to_bytes(KEY_BYTES, "big")
     header = json.loads(header)
     if (header["alg"], header["kid"]) != ("RS256", key_id):
         return None
@@ -50,7 +51,7 @@ class OperationStub(Stub):
 
     def populate(self):
         self.tokens, self.operations, self.keys = {SECRET: float("inf")}, {}, {}
-        self.secrets.append(rsa_key()[0].splitlines()[2])
+        self.secrets.append(rsa_key("registered")[0].splitlines()[2])
 
     def issue_token(self):
         token = f"{SECRET}.{len(self.tokens)}"

@@ -50,17 +50,6 @@ static const struct state_name states[] = {
     { "TERMINATED", INSTANCE_STOPPED },  { 0 },
 };
 
-json_object *gcp_text(const char *format, ...)
-{
-    g_autofree char *text = NULL;
-    va_list arguments;
-
-    va_start(arguments, format);
-    text = g_strdup_vprintf(format, arguments);
-    va_end(arguments);
-    return TEXT(text);
-}
-
 static void instance_read(struct instance *instance, json_object *item)
 {
     struct offer *offer = &instance->offer;
@@ -158,28 +147,27 @@ static json_object *image_build(const char *image)
 {
     if (!image)
         return TEXT(IMAGE_USUAL);
-    return strstr(image, "global/images/") ? TEXT(image) : gcp_text("global/images/%s", image);
+    return strstr(image, "global/images/") ? TEXT(image) : json_format("global/images/%s", image);
 }
 
 static json_object *disks_build(const struct cloud_call *call)
 {
     const struct offer *offer = call->in.offer;
-    int64_t size = call->in.identity->disk;
-    int64_t size_gib = size ? (size - 1) / GIB(1) + 1 : DISK_USUAL_GIB;
+    int64_t size_gib = rest_disk_gib(call, DISK_USUAL_GIB);
     const char *type = gcp_series(offer->instance_type)->hyperdisk ? "hyperdisk" : "pd";
     json_object *disks = LIST(OBJECT(
         { "boot", BOOLEAN(true) }, { "autoDelete", BOOLEAN(true) },
-        { "initializeParams",
-          OBJECT({ "sourceImage", image_build(offer->image) },
-                 { "diskSizeGb", gcp_text("%" G_GINT64_FORMAT, size_gib) },
-                 { "diskType", gcp_text("zones/%s/diskTypes/%s-balanced", offer->zone, type) }) }));
+        { "initializeParams", OBJECT({ "sourceImage", image_build(offer->image) },
+                                     { "diskSizeGb", json_format("%" G_GINT64_FORMAT, size_gib) },
+                                     { "diskType", json_format("zones/%s/diskTypes/%s-balanced",
+                                                               offer->zone, type) }) }));
 
     if (!offer->volumes)
         return disks;
     json_object_object_foreach(offer->volumes, name, path)
         if (path)
             json_object_array_add(
-                disks, OBJECT({ "source", gcp_text("zones/%s/disks/%s", offer->zone, name) },
+                disks, OBJECT({ "source", json_format("zones/%s/disks/%s", offer->zone, name) },
                               { "deviceName", TEXT(name) }, { "autoDelete", BOOLEAN(false) }));
     return disks;
 }
@@ -192,7 +180,7 @@ static json_object *interfaces_build(const struct cloud_call *call)
 
     if (offer->subnet)
         json_set(first, "subnetwork",
-                 gcp_text("regions/%s/subnetworks/%s", offer->region, offer->subnet));
+                 json_format("regions/%s/subnetworks/%s", offer->region, offer->subnet));
     else
         json_set_string(first, "network", "global/networks/default");
     if (!call->in.private_only)
@@ -208,9 +196,9 @@ static json_object *metadata_build(const struct cloud_call *call)
     g_autofree char *script = boot_script(call, mounts);
 
     return OBJECT(
-        { "items", tags_as_pairs(OBJECT({ "ssh-keys", gcp_text(USER ":%s", call->in.public_key) },
-                                        { "enable-oslogin", TEXT("FALSE") },
-                                        { "user-data", TEXT(script) })) });
+        { "items", tags_as_pairs(OBJECT(
+                       { "ssh-keys", json_format(USER ":%s", call->in.public_key) },
+                       { "enable-oslogin", TEXT("FALSE") }, { "user-data", TEXT(script) })) });
 }
 
 static json_object *scheduling_build(const struct offer *offer)
@@ -230,8 +218,8 @@ static void options_add(json_object *body, const struct offer *offer)
 {
     if (offer->handle)
         json_set(body, "guestAccelerators",
-                 LIST(OBJECT({ "acceleratorType", gcp_text("zones/%s/acceleratorTypes/%s",
-                                                           offer->zone, offer->handle) },
+                 LIST(OBJECT({ "acceleratorType", json_format("zones/%s/acceleratorTypes/%s",
+                                                              offer->zone, offer->handle) },
                              { "acceleratorCount", NUMBER(offer->gpu_count) })));
     if (offer->reservation)
         json_set(body, "reservationAffinity",
@@ -248,12 +236,13 @@ static bool create(struct cloud_call *call, struct error *err)
 {
     const struct offer *offer = call->in.offer;
     g_autofree char *name = stamp_node(call->in.identity);
-    json_object *body = OBJECT(
-        { "name", TEXT(name) }, { "labels", stamp_tags(call->in.identity) },
-        { "machineType", gcp_text("zones/%s/machineTypes/%s", offer->zone, offer->instance_type) },
-        { "disks", disks_build(call) }, { "networkInterfaces", interfaces_build(call) },
-        { "tags", gcp_network_tags(call) }, { "metadata", metadata_build(call) },
-        { "scheduling", scheduling_build(offer) });
+    json_object *body =
+        OBJECT({ "name", TEXT(name) }, { "labels", stamp_tags(call->in.identity) },
+               { "machineType",
+                 json_format("zones/%s/machineTypes/%s", offer->zone, offer->instance_type) },
+               { "disks", disks_build(call) }, { "networkInterfaces", interfaces_build(call) },
+               { "tags", gcp_network_tags(call) }, { "metadata", metadata_build(call) },
+               { "scheduling", scheduling_build(offer) });
 
     options_add(body, offer);
     REST(call, .path = GCP_PROJECT "/zones/{zone}/instances", .body = body, .creates = true,

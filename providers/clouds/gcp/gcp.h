@@ -53,5 +53,3 @@ extern const struct rest_side gcp_sides[];
 const struct gcp_series *gcp_series(const char *type);
 /* The network tags by which firewalls know the call's nodes. */
 json_object *gcp_network_tags(const struct cloud_call *call);
-/* TEXT() of a format. */
-json_object *gcp_text(const char *format, ...) G_GNUC_PRINTF(1, 2);

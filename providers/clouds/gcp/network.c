@@ -133,8 +133,8 @@ static void firewall_allow(const struct cloud_call *call, json_object *body,
 
     if (rule->last)
         json_set(what, "ports",
-                 LIST(rule->first == rule->last ? gcp_text("%d", rule->first)
-                                                : gcp_text("%d-%d", rule->first, rule->last)));
+                 LIST(rule->first == rule->last ? json_format("%d", rule->first)
+                                                : json_format("%d-%d", rule->first, rule->last)));
     json_set(body, "allowed", LIST(what));
     if (of_cluster || str_equal(rule->source, RULE_FROM_PROJECT))
         json_set(body, "sourceTags", LIST(tag_build(call, of_cluster)));
@@ -217,7 +217,7 @@ static void network_ensure(struct cloud_call *call, const char *role, json_objec
                     OBJECT({ "autoCreateSubnetworks", BOOLEAN(false) },
                            { "mtu", NUMBER(FABRIC_MTU) }, { "networkProfile", profile }));
 
-    json_set(call->notes, role, gcp_text("global/networks/%s", name));
+    json_set(call->notes, role, json_format("global/networks/%s", name));
 }
 
 static bool fabric_networks(struct cloud_call *call, struct error *err)
@@ -226,8 +226,8 @@ static bool fabric_networks(struct cloud_call *call, struct error *err)
         return true;
     network_ensure(call, "GVNIC", NULL);
     network_ensure(call, "MRDMA",
-                   gcp_text("projects/%s/global/networkProfiles/%s-vpc-roce",
-                            rest_session(call)->account, call->in.offer->zone));
+                   json_format("projects/%s/global/networkProfiles/%s-vpc-roce",
+                               rest_session(call)->account, call->in.offer->zone));
     return true;
 }
 
@@ -243,7 +243,7 @@ static json_object *fabric_interface(struct cloud_call *call, const char *type, 
                            { "ipCidrRange", TEXT(range) }));
 
     return OBJECT({ "nicType", TEXT(type) },
-                  { "subnetwork", gcp_text("regions/%s/subnetworks/%s", offer->region, name) });
+                  { "subnetwork", json_format("regions/%s/subnetworks/%s", offer->region, name) });
 }
 
 static bool fabric_subnets(struct cloud_call *call, struct error *err)

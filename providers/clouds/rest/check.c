@@ -44,3 +44,19 @@ void rest_check(const struct provider *provider, struct spec *spec,
     if (cluster->labels)
         labels_check(provider, spec, cluster);
 }
+
+static void ranges_check(struct spec *spec, const void *object, const char *key,
+                         const GPtrArray *ranges, const char *vendor)
+{
+    EACH(const char, range, ranges)
+        if (strchr(range, ':'))
+            spec_problem(spec, object, key, "%s's firewall takes no IPv6 range, such as %s", vendor,
+                         range);
+}
+
+void rest_check_ipv4(struct spec *spec, const struct cluster_spec *cluster, const char *vendor)
+{
+    ranges_check(spec, cluster->ssh, "from", cluster->ssh->from, vendor);
+    EACH(const struct port_spec, port, cluster->ports)
+        ranges_check(spec, cluster, "ports", port->from, vendor);
+}

@@ -46,6 +46,8 @@ static void url_add_value(GString *url, const struct cloud_call *call, const cha
     g_autofree char *stamp = stamp_project(identity ? identity->project : NULL);
     const char *value = json_path_text(rest_session(call)->facts, name);
 
+    if (!value)
+        value = json_path_text(call->notes, name);
     if (str_equal(name, "stamp"))
         value = stamp;
     else if (str_equal(name, "region") && call->in.offer)

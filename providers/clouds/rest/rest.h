@@ -6,8 +6,8 @@
  * 2. A reply counts only if it is whole and holds what was asked for. Anything else is
  *    ERR_TRANSIENT, so that no outage reads as an empty list.
  * 3. In a request's path, each {} is the next of its parts. {region} and {zone} are the offer's,
- *    {stamp} is the value of STAMP_TAG_PROJECT, and any other name is one of the session's facts.
- *    All are escaped.
+ *    {stamp} is the value of STAMP_TAG_PROJECT, and any other name is one of the session's facts,
+ *    or else of the call's notes. All are escaped.
  * 4. Only an error's code and message are ever quoted from a reply, and never with the key in them.
  */
 #pragma once
@@ -45,6 +45,8 @@ struct json_pair {
 #define TEXT(text) json_string_or_null(text)
 #define NUMBER(number) json_object_new_int64(number)
 #define BOOLEAN(truth) json_object_new_boolean(truth)
+/* TEXT() of a format. */
+json_object *json_format(const char *format, ...) G_GNUC_PRINTF(1, 2);
 json_object *json_of_pairs(const struct json_pair *pairs);
 json_object *json_of_items(json_object *const *items, size_t count);
 
@@ -213,6 +215,8 @@ bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused
 bool rest_has_listed(const struct cloud_call *call, const char *id);
 /* The last stage. It also asks for the sides, and names the account. */
 bool rest_list_finish(struct cloud_call *call, struct error *err);
+/* The size of the disk that is ordered, or `usual` if the spec gives none. */
+int64_t rest_disk_gib(const struct cloud_call *call, int64_t usual);
 /* A reader for CLOUD_CREATE, whose `needs` is the new instance's id. */
 bool rest_created(struct cloud_call *call, json_object *id, void *unused, struct error *err);
 /* Sends the request for each target, whose id is its first part. Gone is no error. */
@@ -300,6 +304,8 @@ struct rest_api {
 extern const struct field rest_fields[];
 void rest_check(const struct provider *provider, struct spec *spec,
                 const struct cluster_spec *cluster, const struct candidate *candidate);
+/* For a vendor whose firewall takes no IPv6 range. */
+void rest_check_ipv4(struct spec *spec, const struct cluster_spec *cluster, const char *vendor);
 
 #define STAGES(...) ((const cloud_stage[]){ __VA_ARGS__, NULL })
 #define REST_FEATURES (CLOUD_ONE_LISTING | CLOUD_HAS_SSH | CLOUD_HAS_GPUS | CLOUD_HAS_TYPES)

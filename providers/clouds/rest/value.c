@@ -71,6 +71,17 @@ json_object *json_of_pairs(const struct json_pair *pairs)
     return object;
 }
 
+json_object *json_format(const char *format, ...)
+{
+    g_autofree char *text = NULL;
+    va_list arguments;
+
+    va_start(arguments, format);
+    text = g_strdup_vprintf(format, arguments);
+    va_end(arguments);
+    return TEXT(text);
+}
+
 json_object *json_of_items(json_object *const *items, size_t count)
 {
     json_object *list = json_object_new_array();
