@@ -407,8 +407,3 @@ bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struc
     json_object_array_add(json_get(call->notes, key), json_object_get(item));
     return true;
 }
-
-char *rest_token_uuid(const struct cloud_call *call)
-{
-    return uuid_of(call->in.token);
-}

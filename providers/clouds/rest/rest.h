@@ -128,8 +128,6 @@ bool rest_note_each(struct cloud_call *call, json_object *item, void *key, struc
 /* Classifies an error that is reported inside a reply, as by an operation. Returns false. */
 bool rest_refusal(const struct cloud_call *call, const char *code, const char *message,
                   struct error *err);
-/* The create's token in the form of a UUID. The caller frees it. */
-char *rest_token_uuid(const struct cloud_call *call);
 
 /* login.c */
 
