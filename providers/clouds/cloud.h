@@ -71,6 +71,7 @@ struct cloud_input {
     json_object *prepared;
     int64_t count;     /* all or none, with ranks from identity.rank up */
     const char *token; /* the same whenever this create is sent again */
+    int64_t disk;      /* for offers: each node's bytes, as `count` is the nodes; either may be 0 */
     bool private_only; /* nodes are reached by their private address and need no other */
 
     /* For stamp.h, which tells names from their digests. Any may be NULL. */

@@ -93,6 +93,7 @@ struct instance {
     enum instance_state state;
     char *reason; /* why it is stopped, gone or unreachable, if known */
     int64_t launched_ms;
+    int64_t stopped_price_microusd; /* for an hour, of what is still billed while it is stopped */
     int64_t batch_index; /* its place in its create, which list has added to identity.rank */
     bool unfinished;     /* the finish operation has yet to run on it */
     struct identity identity;

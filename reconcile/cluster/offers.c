@@ -59,10 +59,12 @@ static void inquiries_start(struct cluster *cluster, const struct candidate *can
             g_ptr_array_add(places, node->place);
     EACH(struct place, place, places) {
         struct inquiry inquiry = { cluster, place, candidate, NULL };
+        struct cloud_input input = { .candidate = candidate,
+                                     .count = cluster->size,
+                                     .disk = cluster->want->disk };
 
         if (place->known)
-            inquiry.call = place_call(place, CLOUD_OFFERS,
-                                      (struct cloud_input){ .candidate = candidate }, NULL);
+            inquiry.call = place_call(place, CLOUD_OFFERS, input, NULL);
         else
             inquiry.call = future_failed(cluster->fleet->engine->loop, &place->err);
         g_ptr_array_add(cluster->fleet->kept, inquiry.call);

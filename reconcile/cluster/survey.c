@@ -112,11 +112,13 @@ static bool fits_candidate(const struct node *node, const struct candidate *c, j
         return differs(changes, "provider", place->type, "another type");
     if (place->provider->ops->hosts)
         return fits_host(changes, node) && fits;
-    fits &= fits_list(changes, "regions", node_region(node), c->regions);
-    fits &= fits_list(changes, "zones", offer->zone, c->zones);
+    /* Of an adopted node, only what the vendor lists is known. */
+    if (node->choice || node_region(node)) {
+        fits &= fits_list(changes, "regions", node_region(node), c->regions);
+        fits &= fits_list(changes, "zones", offer->zone, c->zones);
+    }
     fits &= fits_gpus(changes, offer, c->gpus);
     fits &= fits_name(changes, "instance_type", offer->instance_type, c->instance_type);
-    /* Of an adopted node, only what the vendor lists is known. */
     fits &= (!node->choice && !offer->image) || fits_name(changes, "image", offer->image, c->image);
     fits &= (!node->choice && !offer->volumes) ||
             fits_json(changes, "volumes", offer->volumes, c->volumes);
@@ -210,6 +212,8 @@ void node_cost(const struct node *node, struct cost *cost, int64_t count)
     /* One that is about to start counts already, so that launches cannot overspend together. */
     if (!idle || (node->launching && !node->instance_id && !node->doomed) || node->just_started)
         cost_add(cost, node->offer.price_microusd, node->offer.price_estimated, count);
+    else if (instance && instance->stopped_price_microusd > 0)
+        cost_add(cost, instance->stopped_price_microusd, true, count);
 }
 
 void node_bill(struct node *node)

@@ -60,3 +60,12 @@ void rest_check_ipv4(struct spec *spec, const struct cluster_spec *cluster, cons
     EACH(const struct port_spec, port, cluster->ports)
         ranges_check(spec, cluster, "ports", port->from, vendor);
 }
+
+void rest_check_one_volume(const struct provider *provider, struct spec *spec,
+                           const struct cluster_spec *cluster, const struct candidate *candidate)
+{
+    rest_check(provider, spec, cluster, candidate);
+    if (candidate->volumes && json_object_object_length(candidate->volumes) > 1)
+        spec_problem(spec, candidate, "volumes", "provider %s mounts only one volume on a node",
+                     provider->name);
+}

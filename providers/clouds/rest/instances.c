@@ -168,7 +168,9 @@ const cloud_stage rest_list[] = { rest_list_instances, rest_list_finish, NULL };
 
 int64_t rest_disk_gib(const struct cloud_call *call, int64_t usual)
 {
-    return call->in.identity->disk ? (call->in.identity->disk - 1) / GIB(1) + 1 : usual;
+    int64_t bytes = call->in.offer ? call->in.identity->disk : call->in.disk;
+
+    return bytes ? (bytes - 1) / GIB(1) + 1 : usual;
 }
 
 bool rest_created(struct cloud_call *call, json_object *id, void *unused, struct error *err)

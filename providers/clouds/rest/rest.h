@@ -213,7 +213,7 @@ bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused
 bool rest_has_listed(const struct cloud_call *call, const char *id);
 /* The last stage. It also asks for the sides, and names the account. */
 bool rest_list_finish(struct cloud_call *call, struct error *err);
-/* The size of the disk that is ordered, or `usual` if the spec gives none. */
+/* The size of the disk that is priced or ordered, or `usual` if the spec gives none. */
 int64_t rest_disk_gib(const struct cloud_call *call, int64_t usual);
 /* A reader for CLOUD_CREATE, whose `needs` is the new instance's id. */
 bool rest_created(struct cloud_call *call, json_object *id, void *unused, struct error *err);
@@ -277,6 +277,8 @@ bool rest_volumes_ask(struct cloud_call *call, struct error *err);
 json_object *rest_volume_find(const struct cloud_call *call, const char *name, const char *region);
 /* The first of the call's volumes that is not in the region, or NULL. */
 const char *rest_volume_missing(const struct cloud_call *call, const char *region);
+/* Where a node takes one: its record, or NULL; and its mount point, if `path` is not NULL. */
+json_object *rest_only_volume(const struct cloud_call *call, const char **path);
 /* The ids of the offer's volumes as a list, or NULL if it has none. */
 json_object *rest_volume_ids(const struct cloud_call *call);
 
@@ -304,6 +306,9 @@ void rest_check(const struct provider *provider, struct spec *spec,
                 const struct cluster_spec *cluster, const struct candidate *candidate);
 /* For a vendor whose firewall takes no IPv6 range. */
 void rest_check_ipv4(struct spec *spec, const struct cluster_spec *cluster, const char *vendor);
+/* rest_check(), for a vendor that mounts no more than one volume on a node. */
+void rest_check_one_volume(const struct provider *provider, struct spec *spec,
+                           const struct cluster_spec *cluster, const struct candidate *candidate);
 
 #define STAGES(...) ((const cloud_stage[]){ __VA_ARGS__, NULL })
 #define REST_FEATURES (CLOUD_ONE_LISTING | CLOUD_HAS_SSH | CLOUD_HAS_GPUS | CLOUD_HAS_TYPES)

@@ -72,3 +72,17 @@ json_object *rest_volume_ids(const struct cloud_call *call)
     }
     return ids;
 }
+
+json_object *rest_only_volume(const struct cloud_call *call, const char **path)
+{
+    json_object *volumes = volumes_wanted(call);
+
+    if (!volumes)
+        return NULL;
+    json_object_object_foreach(volumes, name, value) {
+        if (path)
+            *path = json_object_get_string(value);
+        return rest_volume_find(call, name, call->in.offer ? call->in.offer->region : NULL);
+    }
+    return NULL;
+}
