@@ -27,6 +27,9 @@ nav:
   - clouds/lambda.md
   - clouds/massedcompute.md
   - clouds/nebius.md
+  - clouds/primeintellect.md
+  - clouds/runpod.md
+  - clouds/vast.md
   - ssh.md
   - agent.md
   - performance.md

@@ -21,7 +21,10 @@ static const struct cloud_ops *const clouds[] = {
     &local_ops,
     &massedcompute_ops,
     &nebius_ops,
+    &primeintellect_ops,
+    &runpod_ops,
     &ssh_ops,
+    &vast_ops,
     NULL,
     // clang-format on
 };

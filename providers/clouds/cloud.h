@@ -266,4 +266,7 @@ extern const struct cloud_ops lambda_ops;
 extern const struct cloud_ops local_ops;
 extern const struct cloud_ops massedcompute_ops;
 extern const struct cloud_ops nebius_ops;
+extern const struct cloud_ops primeintellect_ops;
+extern const struct cloud_ops runpod_ops;
 extern const struct cloud_ops ssh_ops;
+extern const struct cloud_ops vast_ops;

@@ -113,10 +113,18 @@ static bool one_read(struct cloud_call *call, json_object *reply, void *unused, 
     return !item || rest_instance_read(call, item, NULL, err);
 }
 
+/* The list has shown the URL to be right, so a 404 that cannot be read is asked for again. */
+static const struct error_rule one_errors[] = {
+    { .status = 404, .code = "?*", .kind = ERR_GONE },
+    { .status = 404, .message = "?*", .kind = ERR_GONE },
+    { .status = 404, .kind = ERR_TRANSIENT },
+    { 0 },
+};
+
 static void one_ask(struct cloud_call *call, const char *id)
 {
     REST(call, .path = rest_api(call)->instances.one_path, .parts = { id }, .needs = "",
-         .read = one_read, .tolerate = TOLERATE(ERR_GONE));
+         .read = one_read, .errors = one_errors, .tolerate = TOLERATE(ERR_GONE));
 }
 
 /* As a side that is attached to it, which is compared with the spec and never deleted. */
