@@ -205,10 +205,12 @@ bool hierarchy_check(const struct hierarchy *hierarchy, const char *controller, 
                          "cgroup2 none /sys/fs/cgroup`",
                          controller);
     if (!is_ours(hierarchy->home))
-        return error_set(err, ERR_UNAVAILABLE, "cannot make a cgroup in %s; %s", hierarchy->home,
-                         errno == EROFS ? "it is read-only, so mount it writable, which in a "
-                                          "container takes --privileged"
-                                        : FIX_DELEGATE);
+        return error_set(
+            err, ERR_UNAVAILABLE, "cannot make a cgroup in %s; %s", hierarchy->home,
+            errno == EROFS
+                ? "it is read-only, so mount it writable, which in a "
+                  "container takes --privileged, and on provider docker `confinement: none`"
+                : FIX_DELEGATE);
     if (!hierarchy->v2)
         return true;
     source = controller_source(hierarchy, controller);

@@ -175,13 +175,10 @@ class Docker(Stub):
 
     @route("GET", V + "/volumes")
     def volumes(self, request, version):
-        assert json.loads(request.query["filters"])["dangling"] == ["true"]
-        return {"Volumes": [{"Name": name, "Labels": labels} for name, labels in self.side("volume").items()
-                            if has_labels(request, labels) and not self.find(name)], "Warnings": None}
-
-    @route("GET", V + "/volumes/{name}")
-    def volume(self, request, version, name):
-        return {"Name": name} if name == "datasets" else error(404, f"get {name}: no such volume")
+        unused = "dangling" in json.loads(request.query.get("filters", "{}"))
+        volumes = {"datasets": {}, **self.side("volume")}
+        return {"Volumes": [{"Name": name, "Labels": labels} for name, labels in volumes.items()
+                            if has_labels(request, labels) and not (unused and self.find(name))]}
 
 
 class Test(suite.Suite):
@@ -294,3 +291,14 @@ class Test(suite.Suite):
         self.stub.machines[0].enter("paused")
         self.apply()
         self.assertEqual(self.phases(), ["running"])
+
+    def test_a_container_is_privileged_only_when_asked(self):
+        for confinement, keys in ("default", set()), ("none", {"Privileged"}):
+            self.apply(top={"providers": {"docker": {"confinement": confinement}}})
+            self.assertEqual({"Privileged", "CapAdd", "SecurityOpt"} & set(self.stub.live()[0].host), keys)
+            self.destroy()
+
+    def test_a_node_whose_log_is_empty_counts_as_running_in_the_end(self):
+        self.stub.intercept = lambda request, proceed: Reply(200) if "/logs" in request.path else proceed()
+        self.apply()
+        self.assertEqual((self.phases(), self.user.actions()), (["running"], []))

@@ -1,12 +1,15 @@
 """The acceptance suite, run on a Docker engine of the tests' own."""
 import contextlib
 import json
+import os
 import shlex
 import signal
 import subprocess
 import sys
 import unittest
+import unittest.mock
 
+from tests.acceptance.run import Project
 from tests.support import docker
 from tests.support.lifecycle import processes_in
 from tests.support.program import ROOT, User, wait_until
@@ -98,3 +101,12 @@ class Acceptance(unittest.TestCase):
         self.assertIn("MAY STILL BILL", blind.stdout)
         self.assertEqual(clean().returncode, 0)
         self.assert_clean()
+
+    def test_its_last_look_sees_a_side_resource(self):
+        self.user.write(json.dumps({"project": "demo", "owner": "demo", "clusters": {
+            "dev": {"provider": "docker", "image": docker.IMAGE, "wait_for": "running"}}}))
+        self.user.run("apply")
+        engine.call("DELETE", f"/containers/{engine.containers()[0]['Id']}", force=1, v=1)
+        with unittest.mock.patch.dict(os.environ, self.user.env, clear=True):
+            left = Project(User.program, self.user.directory).survey()
+        self.assertEqual([each["kind"] for each in left], ["leftover"])

@@ -7,6 +7,7 @@ import unittest
 from tests.support import docker
 from tests.support.lifecycle import UserTest
 from tests.support.program import wait_until
+from tests.support.sandboxes import make_image
 
 engine = None
 
@@ -100,7 +101,8 @@ class Containers(UserTest):
             "links": {"weights": {"from": "a", "to": "b", "sync": [{"source": "out", "dest": "in"}]}}})
         self.user.run("apply")
         link = self.link("weights")
-        self.assertEqual((link["state"], link["transport"], link.get("relayed", False)), ("ready", "tcp", False))
+        self.assertEqual((link["state"], link["transport"]), ("ready", "tcp"))
+        self.assertFalse(link.get("relayed"))
         self.assertEqual(self.on("b", "sha256sum <in/weights"), self.on("a", "sha256sum <out/weights"))
         self.assertEqual(len(engine.networks()), 1)
         self.assert_settled()
@@ -156,3 +158,30 @@ class Containers(UserTest):
             with self.subTest(fields):
                 self.assertIn(reason, self.apply(status=2, **fields).stderr)
                 self.assertEqual(engine.leftovers(), [])
+
+    def declare_sandbox(self, confinement, **fields):
+        image = self.user.directory / "image"
+        if not image.exists():
+            make_image(image)
+        self.declare(top={"providers": {"docker": {"confinement": confinement}},
+                          "templates": {"box": {"cluster": "dev", "image": str(image)}},
+                          "sandboxes": {"one": {"template": "box", **fields}}})
+
+    def in_sandbox(self, command):
+        return self.user.run("sandbox", "exec", "one/0", "--", "sh", "-c", command).stdout
+
+    def test_a_sandbox_is_refused_until_its_node_is_made_with_the_setting_that_is_named(self):
+        self.declare_sandbox("default")
+        self.assertIn("`confinement: relaxed`", self.user.run("apply", status=2).stderr)
+        self.declare_sandbox("relaxed")
+        self.user.run("apply", "--yes", "--replace", "cluster/dev")
+        self.assertEqual(self.in_sandbox("echo kept >/file; ls /var/lib/gpuprov || echo apart"), "apart\n")
+        self.assertEqual(self.user.run("sandbox", "run", "box", "--", "echo", "hello").stdout, "hello\n")
+
+        engine.call("POST", f"/containers/{self.ids()[0]}/restart")
+        self.user.run("apply")
+        self.assertEqual(self.in_sandbox("cat /file"), "kept\n")
+
+        self.declare_sandbox("relaxed", memory="64MiB")
+        self.assertIn("`confinement: none`", self.user.run("apply", "--yes", status=2).stderr)
+        self.destroy()

@@ -10,6 +10,7 @@ import os
 import pathlib
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tarfile
@@ -17,10 +18,10 @@ import tempfile
 import urllib.parse
 
 from tests.support.moto import isolate
-from tests.support.program import need, wait_until
+from tests.support.program import RIGS, need, wait_until
 from tests.support.sshd import SSHD
 
-PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{RIGS}/docker/usr/sbin:{RIGS}/docker/usr/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TCP_HOST = "tcp://127.0.0.1:2375"
 IMAGE, BARE_IMAGE = "node:test", "bare:test"
 SSH_PROGRAMS = [SSHD, "/usr/bin/ssh", "/usr/bin/ssh-keygen"]
@@ -28,8 +29,10 @@ ACCOUNTS = {
     "etc/passwd": "root:x:0:0::/root:/bin/sh\nsshd:x:100:65534::/run/sshd:/bin/false\n",
     "etc/group": "root:x:0:\n", "etc/shadow": "root:!:19000::::::\n",
 }
+# What the engine writes to /etc, /opt and /run stays its own.
 # crun refuses a host with both kinds of cgroup, so the engine is shown one.
-ENTER = """mount -t tmpfs tmpfs /run && mount --bind "$0/etc" /etc/docker || exit
+ENTER = """mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /opt && mkdir /run/etc /run/work &&
+    mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/work overlay /etc || exit
 ! mountpoint -q /sys/fs/cgroup/unified || umount /sys/fs/cgroup/unified
 exec tini -- dockerd --config-file "$0/daemon.json"
 """
@@ -75,7 +78,6 @@ class Engine:
         self.directory = pathlib.Path(tempfile.mkdtemp(prefix="engine-", dir="/var/tmp"))
         self.socket = self.directory / "socket"
         self.host = f"unix://{self.socket}"
-        (self.directory / "etc").mkdir()
         (self.directory / "daemon.json").write_text(json.dumps({
             "data-root": f"{self.directory}/data", "exec-root": "/run/docker", "pidfile": "/run/docker.pid",
             "hosts": [self.host, TCP_HOST], "tls": False, "dns": ["127.0.0.1"], "default-runtime": "crun",
@@ -104,7 +106,7 @@ class Engine:
         """When the first process of its namespace has been waited for, all the others are gone."""
         children = pathlib.Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children")
         for pid in children.read_text().split() if self.process.poll() is None else []:
-            os.kill(int(pid), 9)
+            os.kill(int(pid), signal.SIGKILL)
         self.process.wait(60)
         shutil.rmtree(self.directory)
 

@@ -103,6 +103,7 @@ static void confinement_set(json_object *host, enum docker_confinement confineme
         json_set_bool(host, "Privileged", true);
     if (confinement != CONFINEMENT_RELAXED)
         return;
+    json_set(host, "CapAdd", LIST(TEXT("SYS_ADMIN")));
     json_set(host, "SecurityOpt", LIST(TEXT("seccomp=unconfined"), TEXT("apparmor=unconfined")));
     json_set(host, "MaskedPaths", json_object_new_array());
     json_set(host, "ReadonlyPaths", json_object_new_array());

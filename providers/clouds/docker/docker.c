@@ -83,6 +83,7 @@ static const struct rest_api api = {
                    .user = "root",
                    .read = instance_read },
     .sides = sides,
+    .volumes = { "/volumes", "Volumes", .id = "Name", .name = "Name" },
 };
 
 /* An image that was committed from a node hands its labels on, to containers that are not ours. */
@@ -111,11 +112,13 @@ static bool log_read(struct cloud_call *call, json_object *text, void *arg, stru
     struct instance *instance = arg;
     g_autofree char *line = g_strstrip(g_utf8_make_valid(json_object_get_string(text), -1));
     bool failed = g_str_has_prefix(line, DOCKER_SAYS_FAILED);
+    /* An older one has had its log emptied by hand. */
+    bool is_new = loop_now_ms(call->provider->world->loop) < instance->launched_ms + MINUTES(10);
 
     if (failed || g_str_has_prefix(line, TINI_FAILED)) {
         instance->state = INSTANCE_FAILED;
         str_set(&instance->reason, line + (failed ? strlen(DOCKER_SAYS_FAILED) : 0));
-    } else if (!*line || str_equal(line, DOCKER_SAYS_STARTING)) {
+    } else if ((!*line && is_new) || str_equal(line, DOCKER_SAYS_STARTING)) {
         instance->state = INSTANCE_BOOTING;
     }
     return true;
@@ -132,27 +135,6 @@ static bool boots_ask(struct cloud_call *call, struct error *err)
             REST(call, .path = "/containers/{}/logs?stdout=1&tail=1", .parts = { instance->id },
                  .raw = true, .read = log_read, .arg = instance, .tolerate = TOLERATE(ERR_GONE));
     }
-    return true;
-}
-
-static bool volume_missing(struct cloud_call *call, void *name, struct error *err)
-{
-    return error_set(err, ERR_INVALID,
-                     "the engine has no volume %s; make it with `docker volume create`",
-                     (char *)name);
-}
-
-/* The engine would make one that is missing, and a job would start on no data. */
-static bool volumes_check(struct cloud_call *call, struct error *err)
-{
-    json_object *volumes = call->in.offer ? call->in.offer->volumes : call->in.candidate->volumes;
-
-    if (!volumes)
-        return true;
-    json_object_object_foreach(volumes, name, path)
-        if (path)
-            REST(call, .path = "/volumes/{}", .parts = { name }, .needs = "Name", .arg = name,
-                 .tolerate = TOLERATE(ERR_GONE), .recover = volume_missing);
     return true;
 }
 
@@ -402,10 +384,10 @@ const struct cloud_ops docker_ops = {
     .create_lag_ms = SECONDS(5),
     .user_data_max = 90000, /* in base64 it is one argument, which Linux holds to 128 KiB */
     .stages[CLOUD_LOGIN] = docker_login,
-    .stages[CLOUD_OFFERS] = STAGES(volumes_check, offers_make, offers_sort),
+    .stages[CLOUD_OFFERS] = STAGES(rest_volumes_ask, offers_make, offers_sort),
     .stages[CLOUD_LIST] = STAGES(containers_list, boots_ask, rest_list_finish),
     .stages[CLOUD_PREPARE] = STAGES(image_need, networks_list, network_need, network_end_turn),
-    .stages[CLOUD_CREATE] = STAGES(volumes_check, container_create, created_start),
+    .stages[CLOUD_CREATE] = STAGES(rest_volumes_ask, container_create, created_start),
     .stages[CLOUD_FINISH] = STAGES(start),
     .stages[CLOUD_START] = STAGES(start),
     .stages[CLOUD_STOP] = STAGES(stop),

@@ -6,8 +6,8 @@
  * 2. Nothing of a container can be changed once it is made. One label keeps the offer that it was
  *    made for.
  * 3. It counts as running only once its boot script has said so, in the last line of its log.
- * 4. Its agent lives on a volume without a name, which goes with it. Named ones are never made or
- *    deleted.
+ * 4. Its agent lives on a volume without a name, which goes with it. Named ones are never deleted,
+ *    and are looked for first, since the engine would make an empty one.
  */
 #pragma once
 

@@ -49,7 +49,8 @@ bool namespaces_explain(const char *settings, int cause, struct error *err)
                          "no more namespaces are allowed; raise the sysctls user.max_*_namespaces");
     return error_set(err, ERR_UNAVAILABLE,
                      "cannot make namespaces (%s); a container's seccomp or AppArmor profile "
-                     "forbids them, so start it with `--privileged`, or run outside it",
+                     "forbids them, so start it with `--privileged`, or run outside it; for a "
+                     "docker node, set `confinement: relaxed` on its provider and replace it",
                      g_strerror(cause));
 }
 
