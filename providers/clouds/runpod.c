@@ -22,12 +22,17 @@ struct settings {
     bool global_network;
 };
 
-/* In place of the image's own command. The disk may ignore modes, so sshd gets a copy of its key.
+/*
+ * In place of the image's own command. The lock marks the directory as the agent's, which would
+ * otherwise refuse one that is not empty. The disk may ignore modes, so sshd gets a copy of its
+ * key.
  */
 static const char start_script[] =
-    "kept=${GPUPROV_KEPT:-$HOME/kept}; "
-    "mkdir -p \"$kept/work\" ~/.ssh \"$HOME/.gpuprov/$GPUPROV_PROJECT\"; "
-    "ln -sn \"$kept/work\" \"$HOME/.gpuprov/$GPUPROV_PROJECT/work\"; "
+    "kept=${GPUPROV_KEPT:-$HOME/kept}; agent=$HOME/.gpuprov/$GPUPROV_PROJECT; "
+    "mkdir -p \"$kept/work\" ~/.gpuprov; "
+    "mkdir -m 700 -p \"$agent\"; "
+    "(umask 077; touch \"$agent/agent.lock\"); "
+    "ln -sn \"$kept/work\" \"$agent/work\"; "
     "sshd() { (PATH=$PATH:/usr/sbin; type -P sshd); }; "
     "sshd || { apt-get update && "
     "DEBIAN_FRONTEND=noninteractive apt-get install -y openssh-server; }; "

@@ -202,6 +202,7 @@ class Test(suite.Suite):
             self.assertTrue(calls.endswith("sleep infinity\n") and (home / "ran").exists())
             self.assertIn(self.stub.machines[0].public_key, (home / ".ssh/authorized_keys").read_text())
             self.assertEqual((home / ".gpuprov/Demo_1/work/result").read_text(), "kept")
+            self.assertTrue((home / ".gpuprov/Demo_1/agent.lock").exists())
         self.assertIn("PRIVATE KEY", host_keys[0])
         self.assertEqual(*host_keys)
 
