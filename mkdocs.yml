@@ -22,6 +22,7 @@ nav:
   - safety.md
   - clouds.md
   - aws.md
+  - clouds/digitalocean.md
   - clouds/docker.md
   - clouds/gcp.md
   - clouds/lambda.md

@@ -15,6 +15,7 @@ static const struct kind *const kinds[] = { &cluster_kind, &link_kind, &template
 static const struct cloud_ops *const clouds[] = {
     // clang-format off
     &aws_ops,
+    &digitalocean_ops,
     &docker_ops,
     &gcp_ops,
     &lambda_ops,

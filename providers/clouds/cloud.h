@@ -260,6 +260,7 @@ struct future *cloud_start(struct provider *provider, enum cloud_op op,
                            const struct cloud_input *input);
 
 extern const struct cloud_ops aws_ops;
+extern const struct cloud_ops digitalocean_ops;
 extern const struct cloud_ops docker_ops;
 extern const struct cloud_ops gcp_ops;
 extern const struct cloud_ops lambda_ops;
