@@ -320,6 +320,9 @@ static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, st
     value = request->raw && reply->http->status / 100 == 2
                 ? json_object_new_string(reply->http->body->str)
                 : reply_parse(request, reply->http->body);
+    /* Only the rest of it would tell whether it is the vendor that says so. */
+    if (!value && reply->http->status == 404 && *reply->http->body->str == '{')
+        return reply_lacks("", err);
     if (!reply_check(call, request, reply->http->status, value, err)) {
         /* That a poll is refused says nothing of how the change ended. */
         if (sending->polling && err->kind != ERR_THROTTLED)
