@@ -321,3 +321,16 @@ class Test(suite.Suite):
         self.assertEqual(self.stub.exchanges, [])
         self.user.write(f"access-token: {SECRET}\ncontext: default\n", "doctl/config.yaml")
         self.apply()
+
+    def test_a_firewall_that_lost_its_tag_or_has_a_twin_is_corrected(self):
+        self.apply(ports=[{"port": 8080, "from": "0.0.0.0/0"}])
+        machine, = self.stub.machines
+        firewall, = self.stub.firewalls_of(machine)
+        self.stub.firewall_store("twin", {key: firewall[key] for key in ("name", "tags", "inbound_rules")})
+        self.apply()
+        self.assertFalse(self.stub.admits(machine, 8080, "0.0.0.0/0"))
+        for firewall in self.stub.firewalls_of(machine):
+            firewall["tags"] = []
+        self.apply()
+        self.assertFalse(self.stub.admits(machine, 8080, "0.0.0.0/0"))
+        self.destroy()

@@ -48,7 +48,8 @@ void digitalocean_firewall_read(struct side *side, json_object *item)
             side->region = g_strndup(text, strcspn(text, ":"));
         }
     }
-    EACH_JSON(inbound, json_get(item, "inbound_rules"))
+    /* One that has lost its tag covers nothing, and must be set again. */
+    EACH_JSON(inbound, side->region ? json_get(item, "inbound_rules") : NULL)
         inbound_read(rules, inbound);
     EACH(char, text, rules)
         g_hash_table_add(set, text);
@@ -124,9 +125,10 @@ bool digitalocean_firewall_need(struct cloud_call *call, struct error *err)
     const struct side *firewall =
         rest_side_need(call, SIDE_FIREWALL, region, firewall_build(call, name));
 
-    /* With no region it has lost its tag, and covers nothing. */
-    if (firewall && (!firewall->region || !rest_rules_hold(call, firewall)))
-        REST(call, .method = "PUT", .path = "/firewalls/{}", .parts = { firewall->id },
-             .body = firewall_build(call, firewall->name), .needs = "firewall");
+    /* Names are not unique, and the rules of twins add up. */
+    EACH(const struct side, side, firewall ? call->out.sides : NULL)
+        if (str_equal(side->name, firewall->name) && !rest_rules_hold(call, side))
+            REST(call, .method = "PUT", .path = "/firewalls/{}", .parts = { side->id },
+                 .body = firewall_build(call, side->name), .needs = "firewall");
     return true;
 }
