@@ -25,12 +25,14 @@ nav:
   - clouds/digitalocean.md
   - clouds/docker.md
   - clouds/gcp.md
+  - clouds/hyperstack.md
   - clouds/lambda.md
   - clouds/massedcompute.md
   - clouds/nebius.md
   - clouds/primeintellect.md
   - clouds/runpod.md
   - clouds/vast.md
+  - clouds/verda.md
   - ssh.md
   - agent.md
   - performance.md

@@ -18,6 +18,7 @@ static const struct cloud_ops *const clouds[] = {
     &digitalocean_ops,
     &docker_ops,
     &gcp_ops,
+    &hyperstack_ops,
     &lambda_ops,
     &local_ops,
     &massedcompute_ops,
@@ -26,6 +27,7 @@ static const struct cloud_ops *const clouds[] = {
     &runpod_ops,
     &ssh_ops,
     &vast_ops,
+    &verda_ops,
     NULL,
     // clang-format on
 };

@@ -215,7 +215,8 @@ static char *page_next(struct sending *sending, json_object *reply, json_object 
     json_object_put(sending->last_page);
     sending->last_page = json_object_get(page);
     if (!json_length(page) || (paging->next && !json_path(reply, paging->next)) ||
-        (json_path(reply, paging->total) && count >= json_path_int(reply, paging->total)))
+        (json_path(reply, paging->total) && json_length(page) != paging->full &&
+         count >= json_path_int(reply, paging->total)))
         return NULL;
     return g_strdup_printf("%" G_GINT64_FORMAT,
                            paging->style == PAGING_NUMBER ? ++sending->pages + 1 : count);

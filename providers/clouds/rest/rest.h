@@ -66,6 +66,7 @@ struct rest_paging {
     const char *next;
     const char *total;
     const char *size; /* added to every query, as in "per_page=200" */
+    size_t full;      /* optional: a page this long is not the last, whatever `total` says */
 };
 
 typedef bool (*rest_reader)(struct cloud_call *call, json_object *value, void *arg,
