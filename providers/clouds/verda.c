@@ -284,11 +284,8 @@ static bool created(struct cloud_call *call, json_object *reply, void *unused, s
 
 static json_object *os_volume_build(const struct cloud_call *call, const char *name)
 {
-    int64_t bytes = call->in.identity->disk;
-
     return OBJECT(
-        { "name", TEXT(name) },
-        { "size", NUMBER(bytes ? (bytes - 1) / GIB(1) + 1 : USUAL_DISK_GB) },
+        { "name", TEXT(name) }, { "size", NUMBER(rest_disk_gib(call, USUAL_DISK_GB)) },
         { "on_spot_discontinue", call->in.offer->spot ? TEXT("delete_permanently") : NULL });
 }
 
