@@ -128,13 +128,16 @@ static const char *image_choose(json_object *item, const char *wanted)
 
 static int64_t units_read(json_object *range, const char *key)
 {
-    return CLAMP(json_path_int(range, key), 0, UNITS_MAX);
+    int64_t units = json_path_int(range, key);
+
+    return CLAMP(units, 0, UNITS_MAX);
 }
 
 /* The size to order: 0 where the default is enough, and negative if none is. */
 static int64_t disk_choose(json_object *range, int64_t least_gb)
 {
-    int64_t step = MAX(units_read(range, "step"), 1), first = units_read(range, "minCount");
+    int64_t told = units_read(range, "step"), step = MAX(told, 1);
+    int64_t first = units_read(range, "minCount");
     int64_t size = first + (MAX(least_gb - first, 0) + step - 1) / step * step;
 
     if (least_gb <= units_read(range, "defaultCount"))
