@@ -53,5 +53,8 @@ const struct cloud_ops *registry_cloud(const struct registry *registry, const ch
  */
 const struct cloud_ops *registry_provider(const struct registry *registry, const struct spec *spec,
                                           const char *name, json_object **settings);
+/* Opens the user's journal, as struct journal_ops does. */
+struct journal *registry_journal(const struct registry *registry, const char *home, bool create,
+                                 struct error *err);
 /* Runs every kind's check, and returns spec_report(). Secrets and keys must exist `to_apply`. */
 char *registry_check(const struct registry *registry, struct spec *spec, bool to_apply);

@@ -59,6 +59,19 @@ const struct cloud_ops *registry_provider(const struct registry *registry, const
     return spec_defines(spec, &registry->providers, name) ? NULL : registry_cloud(registry, name);
 }
 
+struct journal *registry_journal(const struct registry *registry, const char *home, bool create,
+                                 struct error *err)
+{
+    const char *shared = g_getenv("GPUPROV_STATE");
+
+    if (!shared || !*shared)
+        return registry->journal->open(home, create, err);
+    /* Falling back on a private journal would let two members of a team duplicate a cluster. */
+    error_set(err, ERR_INVALID,
+              "GPUPROV_STATE is set, but this version keeps its journal only in %s", home);
+    return NULL;
+}
+
 char *registry_check(const struct registry *registry, struct spec *spec, bool to_apply)
 {
     for (const struct kind *const *kind = registry->kinds; *kind; kind++)

@@ -20,7 +20,8 @@ enum {
     TAKES_REFRESH = 1 << 4,
     TAKES_CHANGES = 1 << 5, /* --replace */
     TAKES_OWNERSHIP = 1 << 6,
-    TAKES_CONSENT = 1 << 7, /* and all else that goes with changing the world */
+    TAKES_CONSENT = 1 << 7,  /* and all else that goes with changing the world */
+    TAKES_PATIENCE = 1 << 8, /* --timeout, for a query */
 };
 
 /* Lists end in NULL, and are NULL when empty. */
@@ -52,6 +53,7 @@ struct command {
 /* Parses the command's arguments, argv[0] being its name, and runs it. */
 int command_run(const struct command *command, const struct registry *registry, char **argv);
 
+extern const struct command doctor_command, offers_command;
 extern const struct command apply_command, cp_command, destroy_command, events_command,
     exec_command, gc_command, init_command, link_command, logs_command, plan_command,
     sandbox_command, schema_command, ssh_command, ssh_config_command, status_command,

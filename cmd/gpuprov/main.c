@@ -33,10 +33,10 @@ static const struct cloud_ops *const clouds[] = {
 };
 
 static const struct command *const commands[] = {
-    &init_command,       &validate_command, &schema_command, &plan_command,
-    &apply_command,      &destroy_command,  &status_command, &events_command,
-    &logs_command,       &gc_command,       &ssh_command,    &exec_command,
-    &ssh_config_command, &cp_command,       &link_command,   &sandbox_command,
+    &init_command, &validate_command, &schema_command,  &doctor_command, &offers_command,
+    &plan_command, &apply_command,    &destroy_command, &status_command, &events_command,
+    &logs_command, &gc_command,       &ssh_command,     &exec_command,   &ssh_config_command,
+    &cp_command,   &link_command,     &sandbox_command,
 };
 
 static void usage_print(FILE *stream)

@@ -7,7 +7,7 @@
 
 #define DEFAULT_FILE "gpuprov.yaml"
 
-static struct spec *spec_open(const struct registry *registry, const struct arguments *arguments)
+struct spec *session_open_spec(const struct registry *registry, const struct arguments *arguments)
 {
     static const char *const default_files[] = { DEFAULT_FILE, NULL };
 
@@ -15,9 +15,10 @@ static struct spec *spec_open(const struct registry *registry, const struct argu
                      arguments->files ? (const char *const *)arguments->files : default_files);
 }
 
-static bool default_file_exists(void)
+bool session_has_spec(const struct arguments *arguments)
 {
-    return g_file_test(DEFAULT_FILE, G_FILE_TEST_EXISTS);
+    return arguments->files ||
+           (!arguments->project && g_file_test(DEFAULT_FILE, G_FILE_TEST_EXISTS));
 }
 
 struct spec *session_read_spec(const struct registry *registry, const struct arguments *arguments,
@@ -26,11 +27,11 @@ struct spec *session_read_spec(const struct registry *registry, const struct arg
     AUTO(spec) spec = NULL;
     g_autofree char *report = NULL;
 
-    if (!arguments->files && !default_file_exists()) {
+    if (!session_has_spec(arguments)) {
         log_error("there is no " DEFAULT_FILE " here; name a file with -f, or run `gpuprov init`");
         return NULL;
     }
-    spec = spec_open(registry, arguments);
+    spec = session_open_spec(registry, arguments);
     report = registry_check(registry, spec, to_apply);
     if (!report)
         return g_steal_pointer(&spec);
@@ -42,7 +43,7 @@ struct spec *session_read_spec(const struct registry *registry, const struct arg
 static bool session_glance_at_spec(struct session *session, const struct registry *registry,
                                    const struct arguments *arguments)
 {
-    AUTO(spec) spec = spec_open(registry, arguments);
+    AUTO(spec) spec = session_open_spec(registry, arguments);
     g_autofree char *report = registry_check(registry, spec, false);
 
     session->project = g_strdup(spec_project(spec)->project);
@@ -102,7 +103,7 @@ static bool session_check_spelling(const struct session *session, struct error *
  * Neither a `~` that cron or systemd left unexpanded nor a relative XDG_STATE_HOME, which the XDG
  * specification says to ignore, may give each working directory a journal of its own.
  */
-static char *home_find(void)
+char *session_home(void)
 {
     const char *home = g_getenv("GPUPROV_HOME");
 
@@ -118,15 +119,8 @@ static char *home_find(void)
 static bool session_open(struct session *session, const struct arguments *arguments, bool to_write,
                          struct error *err)
 {
-    const char *shared = g_getenv("GPUPROV_STATE");
-
-    /* Falling back on a private journal would let two members of a team duplicate a cluster. */
-    if (shared && *shared)
-        return error_set(err, ERR_INVALID,
-                         "GPUPROV_STATE is set, but this version keeps its journal only in %s",
-                         session->home);
-    session->journal =
-        session->options.registry->journal->open(session->home, to_write && session->project, err);
+    session->journal = registry_journal(session->options.registry, session->home,
+                                        to_write && session->project, err);
     if (!session->journal)
         return false;
     return session->project ? session_check_spelling(session, err)
@@ -140,7 +134,7 @@ struct session *session_new(const struct registry *registry, const struct argume
     struct engine_options *options = &session->options;
     struct error err = { 0 };
 
-    session->home = home_find();
+    session->home = session_home();
     *options = (struct engine_options){
         .registry = registry,
         .goal = goal,
@@ -159,7 +153,7 @@ struct session *session_new(const struct registry *registry, const struct argume
         if (!(session->spec = session_read_spec(registry, arguments, true)))
             return NULL;
         session->project = g_strdup(spec_project(session->spec)->project);
-    } else if (arguments->files || (!arguments->project && default_file_exists())) {
+    } else if (session_has_spec(arguments)) {
         if (!session_glance_at_spec(session, registry, arguments))
             return NULL;
     }

@@ -17,6 +17,12 @@ struct session {
     struct engine *engine;
 };
 
+/* The state directory, which the caller frees. */
+char *session_home(void);
+/* Whether the arguments name a spec, or leave it to a default file that is there. */
+bool session_has_spec(const struct arguments *arguments);
+/* That spec, with its problems neither looked for nor reported. */
+struct spec *session_open_spec(const struct registry *registry, const struct arguments *arguments);
 /* The checked spec that the arguments name, or NULL. */
 struct spec *session_read_spec(const struct registry *registry, const struct arguments *arguments,
                                bool to_apply);

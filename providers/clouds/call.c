@@ -412,6 +412,15 @@ static bool login_is_spent(const struct provider *provider)
             provider->login_expires_ms - LOGIN_MARGIN_MS < loop_now_ms(provider->world->loop));
 }
 
+struct future *provider_login(struct provider *provider, const struct cloud_input *input)
+{
+    if (login_is_spent(provider)) {
+        future_free(provider->login);
+        provider->login = cloud_start(provider, CLOUD_LOGIN, input);
+    }
+    return provider->login;
+}
+
 GPtrArray *provider_regions(const struct provider *provider, const struct candidate *candidate)
 {
     GPtrArray *regions = g_ptr_array_new_with_free_func(g_free);
@@ -452,10 +461,6 @@ struct future *cloud_start(struct provider *provider, enum cloud_op op,
         run_advance(run);
         return future;
     }
-    if (login_is_spent(provider)) {
-        future_free(provider->login);
-        provider->login = cloud_start(provider, CLOUD_LOGIN, input);
-    }
-    future_then(provider->login, run_logged_in, run);
+    future_then(provider_login(provider, input), run_logged_in, run);
     return future;
 }

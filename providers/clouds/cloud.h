@@ -220,6 +220,19 @@ struct cloud_ops {
     GDestroyNotify session_free;
 };
 
+/* Whether it rents machines out, as opposed to running on the user's own. */
+static inline bool cloud_sells(const struct cloud_ops *ops)
+{
+    return (ops->features & (CLOUD_HAS_GPUS | CLOUD_OWN_HOSTS | CLOUD_GPUS_UNTOLD)) ==
+           CLOUD_HAS_GPUS;
+}
+
+/*
+ * A login that finds no credentials at all fails before it sends anything, with an error such as
+ * "no credentials were found; set NAME". These words tell it from one whose credentials are broken.
+ */
+#define CREDENTIALS_ABSENT "credentials were found; "
+
 enum withheld {
     WITHHELD_NONE,
     WITHHELD_CREATES,
@@ -234,6 +247,7 @@ struct provider {
     struct world *world;
     void *session;            /* the adapter's: credentials and caches */
     int64_t login_expires_ms; /* set by CLOUD_LOGIN if its credentials run out */
+    bool unnamed;             /* the user did not ask for it, so login probes no metadata service */
 
     /* The rest is call.c's. */
     struct future *login;
@@ -251,6 +265,9 @@ void provider_free(struct provider *provider);
 DEFINE_AUTO(provider)
 /* From now on, such a request is ERR_CANCELLED if it has to wait for its turn or to be repeated. */
 void provider_withhold(struct provider *provider, enum withheld withheld);
+
+/* Lends the login, which it begins if there is none that still holds. cloud_start() does so too. */
+struct future *provider_login(struct provider *provider, const struct cloud_input *input);
 
 /* The regions in which to ask about a candidate. None means one call, with no region. */
 GPtrArray *provider_regions(const struct provider *provider, const struct candidate *candidate);

@@ -8,6 +8,12 @@
 
 #define PRICE_UNKNOWN (-1)
 
+/* For sorting: an unknown price comes last. */
+static inline int price_compare(int64_t a, int64_t b)
+{
+    return ((uint64_t)a > (uint64_t)b) - ((uint64_t)a < (uint64_t)b);
+}
+
 /* What a resource carries so that it can be recognised without a journal. */
 struct identity {
     char *project;

@@ -15,10 +15,9 @@ struct inquiry {
 /* Those with no price come last. The sort is stable, so equal prices keep the file's order. */
 static int choice_compare_price(const void *left, const void *right)
 {
-    uint64_t a = ((const struct choice *)left)->offer->price_microusd;
-    uint64_t b = ((const struct choice *)right)->offer->price_microusd;
+    const struct choice *a = left, *b = right;
 
-    return a == b ? 0 : a < b ? -1 : 1;
+    return price_compare(a->offer->price_microusd, b->offer->price_microusd);
 }
 
 /* Whether only the user can end an error of this kind. */

@@ -78,7 +78,7 @@ char *login_token_read(const struct login_state *login, const char *path, struct
 bool login_key_missing(struct error *err)
 {
     return error_set(err, ERR_CREDENTIALS,
-                     "no AWS credentials were found; run `aws configure` or `aws sso login`, or "
+                     "no AWS " CREDENTIALS_ABSENT "run `aws configure` or `aws sso login`, or "
                      "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
 }
 

@@ -214,10 +214,17 @@ static struct aws_session *session_new(const struct aws_config *config)
     return session;
 }
 
+/* Nothing says that this machine is an instance, so it is tried only for a user who asked for AWS.
+ */
+static enum outcome from_probe(struct login_state *login, const char *profile, struct error *err)
+{
+    return login->call->provider->unnamed ? SOURCE_SKIPPED : from_metadata(login, profile, err);
+}
+
 static bool login_find(struct cloud_call *call, struct error *err)
 {
     static login_source *const sources[] = {
-        from_variables, from_role, from_profile, from_container, from_metadata, NULL,
+        from_variables, from_role, from_profile, from_container, from_probe, NULL,
     };
     struct login_state *login = g_new(struct login_state, 1);
     struct aws_config *config = aws_config_new(call->provider);

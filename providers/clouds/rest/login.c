@@ -109,7 +109,7 @@ char *key_find(const struct key_source *sources, struct error *err)
         else
             g_string_append_printf(tried, "set %s", source->variable);
     }
-    error_set(err, ERR_CREDENTIALS, "no credentials were found; %s", tried->str);
+    error_set(err, ERR_CREDENTIALS, "no " CREDENTIALS_ABSENT "%s", tried->str);
     return NULL;
 }
 
