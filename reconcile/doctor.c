@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/text.h"
+#include "providers/runtimes/runtime.h"
 #include "reconcile/accounts.h"
 #include "transports/control/keys.h"
 
@@ -115,6 +116,42 @@ static void examine_ssh_client(struct chart *chart)
               path ? path : "`gpuprov ssh` needs OpenSSH's client; install openssh-client");
 }
 
+/* A provider whose nodes are not reached by SSH runs them on this machine. */
+static bool cluster_runs_here(const struct examination *of, const char *name)
+{
+    const struct cluster_spec *cluster = spec_find(of->spec, &cluster_section, name);
+    g_autoptr(json_object) settings = NULL;
+    const struct cloud_ops *ops =
+        cluster ? registry_provider(of->registry, of->spec, cluster->first.provider, &settings)
+                : NULL;
+
+    return ops && !(ops->features & CLOUD_HAS_SSH);
+}
+
+static bool sandboxes_run_here(const struct examination *of)
+{
+    EACH(const struct template_spec, template,
+         of->spec ? spec_entries(of->spec, &template_section) : NULL)
+        if (template->runtime == RUNTIME_NATIVE && cluster_runs_here(of, template->cluster))
+            return true;
+    return false;
+}
+
+static void examine_sandboxes(struct chart *chart)
+{
+    struct site site = { .directory = chart->of->home, .ids = id_map_own() };
+    struct runtime *runtime = native_ops.new(&native_ops, &site);
+    struct error err = { 0 };
+
+    if (native_ops.check(runtime, &(struct box_config){ 0 }, &err))
+        chart_add(chart, "host", "sandboxes", FINDING_OK, "they can run on this machine");
+    else
+        chart_add(chart, "host", "sandboxes",
+                  sandboxes_run_here(chart->of) ? FINDING_FAILED : FINDING_WARNING,
+                  "they cannot run on this machine: %s", err.text);
+    native_ops.free(runtime);
+}
+
 /* Checked as for an apply, so that its key files, work directories and secrets must be here. */
 static void examine_spec(struct chart *chart)
 {
@@ -215,6 +252,7 @@ bool doctor_examine(const struct examination *examination, json_object *checks)
     examine_state(&chart);
     examine_journal(&chart);
     examine_ssh_client(&chart);
+    examine_sandboxes(&chart);
     if (examination->spec)
         examine_spec(&chart);
     examine_accounts(&chart);

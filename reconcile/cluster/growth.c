@@ -174,7 +174,7 @@ static const struct choice *growth_choose(struct growth *growth)
                            choice->offer->price_microusd, search.count);
 
         growth->needs_savings = refusal != NULL;
-    } else if (!growth->hold && (!cluster->want->wait_for_capacity || draft->replacing)) {
+    } else if (!growth->hold && !cluster->want->wait_for_capacity) {
         growth_hold(growth, HOLD_REFUSED,
                     plan_text(draft->plan, "there is no offer to try:%s", reasons->str));
     }
@@ -218,6 +218,8 @@ static void growth_launch(struct growth *growth, const struct choice *choice)
         struct action *action = growth->actions->pdata[i];
         int64_t rank = g_array_index(growth->ranks, int64_t, i);
         struct node *holder = cluster->holders[rank];
+        /* A launch that can only wait for an offer is no reason to give up a node yet. */
+        bool deletes_now = action->deletes_first && choice;
         struct task *teardown;
 
         action->task = draft->launch;
@@ -233,8 +235,8 @@ static void growth_launch(struct growth *growth, const struct choice *choice)
         if (action->op != OP_REPLACE)
             continue;
         teardown = draft_remove(draft, teardown_task(holder, TEARDOWN_DELETE));
-        task_needs(teardown, action->deletes_first ? draft->record : draft->launch);
-        if (action->deletes_first)
+        task_needs(teardown, deletes_now ? draft->record : draft->launch);
+        if (deletes_now)
             task_needs(draft->launch, teardown);
     }
 }

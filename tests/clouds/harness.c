@@ -57,9 +57,10 @@ static void clock_alarm(evutil_socket_t fd, short what, void *arg)
 
 static void clock_poll(void *alarm, int64_t timeout_ms)
 {
+    const char *most = g_getenv("GPUPROV_TEST_SKIP_MAX_MS"); /* for a test to catch it waiting */
     int64_t wait_ms = timeout_ms < 0 ? WAIT_MAX_MS : MIN(timeout_ms, WAIT_MAX_MS);
 
-    if (!in_flight && timeout_ms >= 0) {
+    if (!in_flight && timeout_ms >= 0 && (!most || timeout_ms <= g_ascii_strtoll(most, NULL, 10))) {
         *skipped_ms += timeout_ms;
         wait_ms = 0;
     }

@@ -1,4 +1,4 @@
-"""Checks a stub's requests and replies against its vendor's OpenAPI or Google discovery document.
+"""Checks a stub's requests and replies against its vendor's OpenAPI, Google discovery or AWS document.
 
 The documents are their vendors' property, so they are read from the folder in GPUPROV_SCHEMAS.
 """
@@ -8,6 +8,8 @@ import os
 import pathlib
 import re
 import urllib.parse
+
+from tests.clouds.service_model import ServiceModel
 
 
 def from_openapi_30(value):
@@ -54,8 +56,7 @@ def from_discovery(document):
 
 
 class Document:
-    def __init__(self, path):
-        document = json.loads(path.read_text())
+    def __init__(self, document):
         if "discoveryVersion" in document:
             document = from_discovery(document)
         elif document["openapi"].startswith("3.0"):
@@ -121,7 +122,8 @@ class Document:
 
 @functools.lru_cache
 def document_named(name):
-    return Document(pathlib.Path(os.environ["GPUPROV_SCHEMAS"]) / name)
+    document = json.loads((pathlib.Path(os.environ["GPUPROV_SCHEMAS"]) / name).read_text())
+    return ServiceModel(document) if "shapes" in document else Document(document)
 
 
 def unexplained(stub):

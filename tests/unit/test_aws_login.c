@@ -330,6 +330,10 @@ static void test_instance_metadata(void)
 
     g_unsetenv("AWS_EC2_METADATA_DISABLED");
     stub_fault(stub, "PUT ", ERR_UNREACHABLE);
+    stub->provider->unnamed = true;
+    assert_refused(stub, "no AWS credentials were found");
+    ASSERT_INT(stub->requests->len, 0);
+    stub->provider->unnamed = false;
     assert_refused(stub, "no AWS credentials were found");
     ASSERT_INT(stub->requests->len, 1);
 
