@@ -272,8 +272,8 @@ class Test(suite.Suite):
     def test_two_clusters_keep_their_own_rules(self):
         clusters = {name: {"provider": "hyperstack", "wait_for": "running", "nodes": 2, **self.cluster}
                     for name in ("one", "two")}
-        self.user.write(json.dumps({"project": "demo", "clusters": clusters,
-                                          "providers": {"hyperstack": self.stub.settings()}}))
+        providers = {"hyperstack": self.stub.settings()}
+        self.user.write(json.dumps({"project": "demo", "providers": providers, "clusters": clusters}))
         self.user.run("apply")
         for one in self.stub.machines:
             for other in set(self.stub.machines) - {one}:
