@@ -42,6 +42,7 @@ class Suite(CloudTest):
     errors = []  # a reply to a create, and the kind of error that it is
     offers = []  # fields of a cluster, and for each offer that it gets in order, some of that offer
     instance = {}  # some of what a listing says of a running node of `cluster`
+    sells = True  # so that `offers` lists it
     leak_warning = "may still bill"
 
     def __init_subclass__(cls):
@@ -211,6 +212,13 @@ class Suite(CloudTest):
                 self.assertEqual((call["error"], len(call["offers"])), ("none", len(expected)), call)
                 for actual, wanted in zip(call["offers"], expected):
                     self.assert_has(actual, wanted)
+
+    def test_doctor_and_offers_only_read(self):
+        self.declare()
+        checks = self.user.json("doctor", "--timeout", "5m", status=None)["checks"]
+        self.assertEqual([check["state"] for check in checks if check["name"] == self.stub.type], ["ok"])
+        self.assertEqual(bool(self.user.json("offers", "--timeout", "5m", status=None)["offers"]), self.sells)
+        self.assertEqual((self.stub.leftovers(), self.user.state.exists()), ([], False))
 
     def test_refused_credentials_are_reported_and_not_quoted(self):
         def refuse(request, proceed):

@@ -198,6 +198,7 @@ class Test(suite.Suite):
         ({"gpus": ["A100-80GB:8", "L4"]}, [{"gpu_memory_mib": 81920}, {"gpu": "L4", "gpu_count": 1}]),
     ]
     instance = {"gpu": "H100", "gpu_count": 8}
+    sells = False
     leak_warning = "could not be deleted"
 
     def bindings(self):
