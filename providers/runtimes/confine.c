@@ -1,12 +1,14 @@
 #include "providers/runtimes/confine.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <seccomp.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/personality.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #define NAMESPACES                                                                                 \
@@ -16,6 +18,8 @@
 #define INT_BITS 0xffffffff
 /* The level at which libseccomp makes a binary tree, which loads five times as fast as a list. */
 #define OPTIMIZE_TREE 2
+/* The same on every processor, and newer than some versions of libseccomp. */
+#define NUMBER_OF_FCHMODAT2 452
 
 const char *const confine_masked_paths[] = {
     "/proc/acpi",
@@ -163,4 +167,52 @@ bool confine_filter(struct sock_fprog *filter, struct error *err)
     filter->len = bytes / sizeof *filter->filter;
     filter->filter = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0);
     return filter->filter != MAP_FAILED || error_errno(err, "cannot read the filter");
+}
+
+/* A call that gives a file its mode: always, or when the argument before has these flags. */
+static const struct mode_call {
+    int number;
+    unsigned argument;
+    uint64_t flags;
+} mode_calls[] = {
+    { SCMP_SYS(chmod), 1 },
+    { SCMP_SYS(fchmod), 1 },
+    { SCMP_SYS(fchmodat), 2 },
+    { NUMBER_OF_FCHMODAT2, 2 },
+    { SCMP_SYS(mknod), 1 },
+    { SCMP_SYS(mknodat), 2 },
+    { SCMP_SYS(creat), 1 },
+    { SCMP_SYS(open), 2, O_CREAT },
+    { SCMP_SYS(open), 2, O_TMPFILE },
+    { SCMP_SYS(openat), 3, O_CREAT },
+    { SCMP_SYS(openat), 3, O_TMPFILE },
+};
+
+static int mode_refuse(scmp_filter_ctx context, const struct mode_call *call, uint64_t bit)
+{
+    const struct scmp_arg_cmp tests[] = {
+        { call->argument, SCMP_CMP_MASKED_EQ, bit, bit },
+        { call->argument - 1, SCMP_CMP_MASKED_EQ, call->flags, call->flags },
+    };
+
+    return seccomp_rule_add_array(context, SCMP_ACT_ERRNO(EPERM), call->number, call->flags ? 2 : 1,
+                                  tests);
+}
+
+bool confine_set_id(struct error *err)
+{
+    scmp_filter_ctx context = seccomp_init(SCMP_ACT_ALLOW);
+    int failure = seccomp_attr_set(context, SCMP_FLTATR_CTL_NNP, 0);
+
+    /* A filter cannot read its mode, and its callers fall back to openat. */
+    if (!failure)
+        failure = seccomp_rule_add(context, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(openat2), 0);
+    for (size_t i = 0; i < G_N_ELEMENTS(mode_calls); i++)
+        for (uint64_t bit = S_ISGID; !failure && bit <= S_ISUID; bit <<= 1)
+            failure = mode_refuse(context, &mode_calls[i], bit);
+    if (!failure)
+        failure = seccomp_load(context);
+    seccomp_release(context);
+    return !failure ||
+           error_set(err, ERR_FAILED, "cannot guard the writable mounts: %s", g_strerror(-failure));
 }

@@ -2,8 +2,6 @@
 
 #include <errno.h>
 
-#define BLOCK_BYTES 65536
-
 struct content {
     tar_reader *reader;
     int64_t size;
@@ -97,21 +95,4 @@ static bool entry_add(void *tree, const struct tree_entry *entry, struct error *
 bool tar_unpack(tar_reader *reader, struct tree *tree, struct error *err)
 {
     return tar_each(reader, entry_add, tree, err);
-}
-
-bool tar_extract(int fd, const char *directory, struct error *err)
-{
-    g_autoptr(tar_reader) reader = tar_reader_new(false);
-    AUTO(tree) tree = tree_open(directory, NULL, err);
-    struct error ignored = { 0 };
-
-    if (!tree)
-        return false;
-    if (archive_read_open_fd(reader, fd, BLOCK_BYTES) != ARCHIVE_OK)
-        return tar_error(reader, err);
-    if (tar_unpack(reader, tree, err))
-        return tree_finish(tree, false, err);
-    /* Directories that were there before must not be left closed to others. */
-    tree_finish(tree, false, &ignored);
-    return false;
 }

@@ -10,9 +10,6 @@
 
 #include "providers/runtimes/image_tree.h"
 
-/* Unpacks a stream into a directory that exists, as this user, by the rules of image_tree.h. */
-bool tar_extract(int fd, const char *directory, struct error *err);
-
 typedef struct archive tar_reader;
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(tar_reader, archive_read_free)
 

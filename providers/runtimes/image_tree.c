@@ -1,8 +1,7 @@
 /*
  * image_tree.c - the kernel is never given more than one name, and never follows a link.
  *
- * openat2() would not do: RESOLVE_IN_ROOT stops a link at the top where this must refuse it, and
- * gVisor, in which this also runs, has no such call.
+ * openat2() would not do: RESOLVE_IN_ROOT stops a link at the top where this must refuse it.
  *
  * Every name that was written or passed through has a node. Whiteouts and tree_finish() go by the
  * nodes, so they cost what the archive holds, whatever else is in the directory.
@@ -41,7 +40,7 @@ struct tree {
     struct place top;
     struct place last; /* the parent of the last entry, since the next is mostly its sibling */
     char *last_path;
-    struct id_map ids; /* with a count of 0 if owners are left alone */
+    struct id_map ids;
     unsigned layer;
     bool whiteouts;
     uint64_t count;
@@ -132,8 +131,7 @@ static bool owner_set(const struct tree *tree, int parent, const char *name,
 {
     const struct id_map *ids = &tree->ids;
 
-    return !ids->count ||
-           fchownat(parent, name, id_shift(entry->uid, ids->uid, ids->count),
+    return fchownat(parent, name, id_shift(entry->uid, ids->uid, ids->count),
                     id_shift(entry->gid, ids->gid, ids->count), AT_SYMLINK_NOFOLLOW) == 0;
 }
 
@@ -475,13 +473,13 @@ static bool node_finish(int parent, const char *name, const struct node *node, b
     return true;
 }
 
-bool tree_finish(struct tree *tree, bool durable, struct error *err)
+bool tree_finish(struct tree *tree, struct error *err)
 {
-    AUTO_FD fd = durable ? directory_open(tree->top.fd, ".", O_RDONLY) : -1;
-    bool singly = durable && tree->count <= FLUSHED_SINGLY_MAX;
+    AUTO_FD fd = directory_open(tree->top.fd, ".", O_RDONLY);
+    bool singly = tree->count <= FLUSHED_SINGLY_MAX;
 
     return node_finish(tree->top.fd, ".", tree->top.node, &singly, err) &&
-           (!durable || singly || syncfs(fd) == 0 || error_errno(err, "cannot flush the files"));
+           (singly || syncfs(fd) == 0 || error_errno(err, "cannot flush the files"));
 }
 
 struct tree *tree_open(const char *directory, const struct id_map *ids, struct error *err)
@@ -494,9 +492,9 @@ struct tree *tree_open(const char *directory, const struct id_map *ids, struct e
         return NULL;
     }
     tree = g_new(struct tree, 1);
-    *tree = (struct tree){ .top = { g_new0(struct node, 1), fd }, .last.fd = -1, .layer = 1 };
-    if (ids)
-        tree->ids = *ids;
+    *tree = (struct tree){
+        .top = { g_new0(struct node, 1), fd }, .last.fd = -1, .ids = *ids, .layer = 1
+    };
     return tree;
 }
 

@@ -29,12 +29,12 @@ struct tree_entry {
     void *arg;
 };
 
-/* The directory must exist. Without a map, everything belongs to this user. */
+/* The directory must exist, and be empty. */
 struct tree *tree_open(const char *directory, const struct id_map *ids, struct error *err);
 void tree_free(struct tree *tree);
 DEFINE_AUTO(tree)
 
-/* Makes missing parents, and replaces what was there, except a directory with others' files. */
+/* Makes missing parents, and replaces what was there, except that a directory stays for another. */
 bool tree_add(struct tree *tree, const struct tree_entry *entry, struct error *err);
 bool tree_add_text(struct tree *tree, const char *path, const char *text, struct error *err);
 /* Leaves a directory that is there as it is. With `follow`, a link to one will do. */
@@ -42,5 +42,6 @@ bool tree_need_directory(struct tree *tree, const char *path, mode_t mode, bool 
                          struct error *err);
 /* Until the next call, entries are a layer: its whiteouts hide what was added before it. */
 void tree_set_layer(struct tree *tree, bool layer);
-/* Gives directories their modes and times. Nothing is added afterwards. */
-bool tree_finish(struct tree *tree, bool durable, struct error *err);
+/* Gives directories their modes and times, and makes it all durable. Nothing is added afterwards.
+ */
+bool tree_finish(struct tree *tree, struct error *err);

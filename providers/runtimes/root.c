@@ -72,7 +72,7 @@ static bool tree_complete(struct tree *tree, const json_object *record, struct e
     for (size_t i = 0; i < G_N_ELEMENTS(needed_files); i++)
         if (!tree_add_text(tree, needed_files[i].path, needed_files[i].text, err))
             return false;
-    return tree_need_directory(tree, workdir, 0755, true, err) && tree_finish(tree, true, err);
+    return tree_need_directory(tree, workdir, 0755, true, err) && tree_finish(tree, err);
 }
 
 static bool host_build(const struct build *build, struct tree *tree, json_object *record,

@@ -69,7 +69,7 @@ struct root {
 /* Lent until the start settles. */
 struct box_config {
     const struct root *root;
-    bool in_place; /* writes go to the root itself, as while a template's setup runs */
+    bool in_place; /* for a template's setup: writes go to the root, with SETUP_CAPABILITIES */
     int64_t cpus, memory, pids, disk; /* as in struct sandbox_settings */
     const GPtrArray *binds; /* after the root's, in order; missing mount points are made */
     bool gpus;              /* some of them are a GPU's */
@@ -101,8 +101,9 @@ struct box_command {
 };
 
 /*
- * A command in a box, in a session of its own, with no privilege and no other descriptor. If it is
- * freed while it runs, or this program dies, its process group is killed, unless it is detached.
+ * A command in a box, in a session of its own, with no power outside it and no other descriptor. If
+ * it is freed while it runs, or this program dies, its process group is killed, unless it is
+ * detached.
  */
 struct box_process {
     struct box *box;

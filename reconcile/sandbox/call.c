@@ -43,8 +43,45 @@ static const char *const role_names[] = {
     [ROLE_LIFECYCLE] = "lifecycle",
 };
 
+/* Digests that values of `env` went into, against which a weak one could be guessed. */
+static const struct {
+    const char *under; /* the member that holds the object or its list, or NULL for any */
+    const char *member;
+} telltales[] = {
+    { NULL, "template_version" },
+    { "templates", "version" },
+    { "declared", "fingerprint" },
+};
+
+static void telltales_remove(json_object *value, const char *under)
+{
+    if (json_object_is_type(value, json_type_array)) {
+        EACH_JSON(item, value)
+            telltales_remove(item, under);
+    } else if (json_object_is_type(value, json_type_object)) {
+        for (size_t i = 0; i < G_N_ELEMENTS(telltales); i++)
+            if (!telltales[i].under || str_equal(telltales[i].under, under))
+                json_object_object_del(value, telltales[i].member);
+        json_object_object_foreach(value, key, member)
+            telltales_remove(member, key);
+    }
+}
+
+/* Takes the result, and gives a copy, since parts of it are the manager's own. */
+static json_object *result_for_observer(json_object *result)
+{
+    json_object *copy = NULL;
+
+    json_object_deep_copy(result, &copy, NULL);
+    json_object_put(result);
+    telltales_remove(copy, NULL);
+    return copy;
+}
+
 void call_reply(struct call *call, json_object *result)
 {
+    if (result && call->role == ROLE_OBSERVER)
+        result = result_for_observer(result);
     call->ops->answer(call, STATUS_OK, result ? result : json_object_new_object());
 }
 

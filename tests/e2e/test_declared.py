@@ -11,6 +11,7 @@ import threading
 
 from tests.support.lifecycle import UserTest, processes_in, tree
 from tests.support.program import BUILD, ROOT, may_unshare, need, wait_until
+from tests.support.sandboxes import program_behind
 from tests.support.sshd import SSHD, Sshd
 
 BUSYBOX = "/bin/busybox"
@@ -91,8 +92,34 @@ class DeclaredTest(UserTest):
     def inside(self, name, script):
         return self.user.run("sandbox", "exec", name, "--", "sh", "-c", script).stdout
 
+    def check_an_upgrade_keeps_sandboxes(self, agents):
+        """`agents` is the folder that holds the nodes' directories."""
+        def builds():
+            return {program_behind(path) for path in agents.glob("**/api.sock")}
+
+        self.declare({"count": 2, "command": "echo up; sleep 1000"}, pool=1)
+        self.user.run("apply")
+        names = ["eval/0", "eval/1", self.user.run("sandbox", "create", "box").stdout.strip()]
+        look = "readlink /proc/self/ns/pid; cat /dev/shm/mark"
+        before = [self.inside(name, f"echo {name} > /dev/shm/mark; {look}") for name in names]
+        newer = self.user.directory / "newer"
+        newer.write_bytes((BUILD / "gpuprov-agent").read_bytes() + b"\n")
+        newer.chmod(0o755)
+        self.assertTrue(newer.read_bytes() not in builds())
+        self.user.env["GPUPROV_AGENT"] = str(newer)
+        self.user.run("apply")
+        self.assertTrue(builds() == {newer.read_bytes()})
+        self.assert_settled()
+        self.assertEqual([self.inside(name, look) for name in names], before)
+        self.assertEqual(self.user.run("sandbox", "logs", "eval/1").stdout, "up\n")
+        self.assertEqual(self.user.run("sandbox", "run", "box", "--", "cat", "/motd").stdout, "first\n")
+        self.assertEqual(len(self.user.run("sandbox", "delete", "--all").stdout.split()), 3)
+
 
 class Local(DeclaredTest):
+    def test_an_upgrade_of_the_agent_keeps_sandboxes(self):
+        self.check_an_upgrade_keeps_sandboxes(self.user.state / "local")
+
     def test_the_life_of_a_group(self):
         self.declare({"count": 4, "env": {"TOKEN": "hunter2"}}, setup="echo built > /built", pool=1)
         self.assertNotIn("hunter2", self.user.run("apply").stdout)
@@ -227,6 +254,41 @@ class OverSsh(DeclaredTest):
         self.providers = {"rack": {"type": "ssh", "hosts": self.sshd.logins,
                                    "key_file": str(self.sshd.key_file)}}
         super().setUp()
+
+    def test_an_upgrade_of_the_agent_keeps_sandboxes(self):
+        self.check_an_upgrade_keeps_sandboxes(self.sshd.home)
+
+    def test_every_sandbox_command(self):
+        def sandbox(*words, **options):
+            return self.user.run("sandbox", *words, **options)
+
+        self.declare()
+        self.user.run("apply")
+        text = "".join(f"{number}\n" for number in range(500_000))
+        done = sandbox("run", "box", "--", "cat; echo done >&2; exit 7", input=text, status=7)
+        self.assertEqual((done.stdout == text, done.stderr), (True, "done\n"))
+        sandbox("run", "box", "--timeout", "50ms", "--", "sleep", "1000", status=124)
+
+        id = sandbox("create", "box", "--", "echo up; sleep 1000").stdout.strip()
+        wait_until(lambda: sandbox("logs", id).stdout == "up\n", "its output")
+        (self.user.directory / "in").mkdir()
+        (self.user.directory / "in/text").write_text(text)
+        sandbox("cp", "in", f"{id}:/data")
+        self.assertEqual(sandbox("stop", id).stdout, f"{id}\n")
+        self.assertIn("stopped", sandbox("exec", id, "--", "ls", status=255).stderr)
+        sandbox("start", id)
+        sandbox("cp", f"{id}:/data", "out")
+        self.assertTrue((self.user.directory / "out/text").read_text() == text)
+        sandbox("exec", id, "-t", "--", "test -t 0")
+
+        script = "trap 'exit 9' TERM; echo ready; sleep 1000 & wait"
+        with self.user.start("sandbox", "exec", id, "--", script) as process:
+            self.assertEqual(process.stdout.readline(), "ready\n")
+            process.terminate()
+            self.assertEqual(process.wait(60), 9)
+        self.assertEqual([each["id"] for each in self.user.json("sandbox", "list")["sandboxes"]], [id])
+        sandbox("delete", id)
+        self.assertEqual(self.user.json("sandbox", "list")["sandboxes"], [])
 
     def test_a_folder_arrives_whole_and_follows_growth(self):
         self.declare({"count": 2})

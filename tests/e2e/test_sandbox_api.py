@@ -341,6 +341,29 @@ class Roles(AgentTest):
         self.agent("stop", self.home)
         self.assertFalse(self.socket.exists())
 
+    def test_only_a_peer_that_may_upload_has_a_large_body_read(self):
+        self.put_template()
+        self.create()
+        self.table("[users]\n61001 = observer\n61002 = controller\n")
+        body = self.user.directory / "body"
+        body.write_bytes(bytes(2 << 20))
+        body.chmod(0o644)
+        self.assertEqual([self.ask(uid, "sandboxes/job/file?path=/body", "-T", body)
+                          for uid in (61001, 61002, 61003)], ["413", "200", "413"])
+
+    def test_an_observer_gets_no_digest_that_env_went_into(self):
+        def digests(role):
+            answers = [self.call("GET", f"{path}?role={role}")
+                       for path in ("templates", "sandboxes", "sandboxes/job", "outbox")]
+            return [json.dumps(each).count(digest) for each in answers for digest in (version, "c0ffee!")]
+
+        self.put_template(defaults={"env": {"PIN": "1234"}})
+        declared = {"index": 3, "fingerprint": "c0ffee!"}
+        version = self.create(declared=declared)["template_version"]
+        self.assertEqual(digests("observer"), [0] * 8)
+        self.assertEqual(self.call("GET", "sandboxes/job?role=observer")["declared"], {"index": 3})
+        self.assertEqual(digests("controller"), [1, 0] + [1] * 6)
+
     def test_a_file_at_the_sockets_path_is_kept(self):
         self.socket.write_text("mine")
         self.table("")

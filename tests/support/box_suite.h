@@ -26,8 +26,10 @@ extern const struct runtime_ops *box_suite_ops;
     X(test_box_sees_nothing_of_the_node)                                                           \
     X(test_boxes_share_nothing)                                                                    \
     X(test_command_has_no_privilege)                                                               \
+    X(test_setup_alone_has_power_over_files_and_ids)                                               \
     X(test_filter_refuses_dangerous_calls)                                                         \
     X(test_mounts_belong_to_the_login)                                                             \
+    X(test_mounts_get_no_set_id_program)                                                           \
     X(test_mount_of_the_agents_files_is_refused)                                                   \
     X(test_links_do_not_redirect_a_mount_point)                                                    \
     X(test_memory_limit_takes_the_workload)                                                        \

@@ -70,11 +70,45 @@ void test_command_has_no_privilege(void)
         ASSERT_TEXT(box_rig_run(rig, box, refused[i]) > 0 ? "refused" : refused[i], "refused");
 }
 
+void test_setup_alone_has_power_over_files_and_ids(void)
+{
+    static const char *const refused[] = {
+        "mount -t tmpfs none /tmp", "mknod /tmp/disk b 8 0", "ip link set lo down",
+        "hostname other",           ": </proc/$PPID/mem",
+    };
+    BOX_RIG(rig);
+    struct box *box;
+
+    rig->config.in_place = true;
+    box = box_rig_start(rig, NULL);
+    box_rig_says(rig, box, "mkdir -m 555 /sealed; echo one >/sealed/file");
+    for (size_t i = 0; i < G_N_ELEMENTS(refused); i++)
+        ASSERT_TEXT(box_rig_run(rig, box, refused[i]) > 0 ? "refused" : refused[i], "refused");
+    if (ids_privileged(&rig->site.ids))
+        ASSERT_TEXT(box_rig_says(rig, box,
+                                 "echo guest:x:42:42::/:/bin/sh >>/etc/passwd; : >/etc/group\n"
+                                 "chown -R 42:43 /sealed; chmod 644 /sealed/file\n"
+                                 "su guest -c 'id -u; touch /etc/passwd 2>/dev/null || echo no'\n"
+                                 "stat -c %u:%g /sealed/file"),
+                    "42\nno\n42:43\n");
+    CU_ASSERT(box_rig_wait(rig, box_suite_ops->destroy(box)));
+    rig->config.in_place = false;
+    ASSERT_INT(box_rig_run(rig, box_rig_start(rig, NULL), "touch /sealed/other"), 1);
+}
+
 static void system_bind(struct box_rig *rig, const char *path)
 {
     struct bind bind = { g_strdup(path), g_strdup(path) };
 
     g_ptr_array_add(rig->root.binds, g_memdup2(&bind, sizeof bind));
+}
+
+static void python_lend(struct box_rig *rig)
+{
+    system_bind(rig, "/usr");
+    system_bind(rig, "/lib");
+    if (g_file_test("/lib64", G_FILE_TEST_EXISTS))
+        system_bind(rig, "/lib64");
 }
 
 void test_filter_refuses_dangerous_calls(void)
@@ -101,10 +135,7 @@ void test_filter_refuses_dangerous_calls(void)
                                              "call = CDLL(None, use_errno=True).syscall\n");
     g_autoptr(GString) expected = g_string_new(NULL);
 
-    system_bind(rig, "/usr");
-    system_bind(rig, "/lib");
-    if (g_file_test("/lib64", G_FILE_TEST_EXISTS))
-        system_bind(rig, "/lib64");
+    python_lend(rig);
     for (size_t i = 0; i < G_N_ELEMENTS(calls); i++) {
         g_string_append_printf(script,
                                "print(call(*map(c_long, (%ld, %ld, %ld, 0))), get_errno())\n",
@@ -142,6 +173,43 @@ void test_mounts_belong_to_the_login(void)
     ASSERT_INT(stat("node/work/made", &status), 0);
     ASSERT_INT(status.st_uid, rig->site.login_uid);
     ASSERT_INT(status.st_gid, rig->site.login_gid);
+}
+
+void test_mounts_get_no_set_id_program(void)
+{
+    static const char script[] =
+        "cd /mnt; /usr/bin/python3 -ISc 'import contextlib, ctypes, os, struct\n"
+        "call = ctypes.CDLL(None).syscall\n"
+        "for mode in 0o4755, 0o2755:\n"
+        "  for name in \"abc\": os.close(os.open(name + str(mode), os.O_CREAT, 0o755))\n"
+        "  for attempt in [lambda: os.chmod(f\"a{mode}\", mode),\n"
+        "      lambda: os.fchmod(os.open(f\"b{mode}\", 0), mode),\n"
+        "      lambda: call(452, -100, b\"c%d\" % mode, mode, 0),\n" /* fchmodat2 */
+        "      lambda: os.open(f\"d{mode}\", os.O_CREAT, mode),\n"
+        "      lambda: os.mknod(f\"e{mode}\", mode),\n"
+        "      lambda: call(437, -100, b\"f%d\" % mode, struct.pack(\"3Q\", os.O_CREAT, mode, 0),\n"
+        "                   ctypes.c_long(24)),\n" /* openat2 */
+        "      lambda: os.link(str(os.open(\".\", os.O_TMPFILE | os.O_RDWR, mode)), f\"g{mode}\",\n"
+        "                      src_dir_fd=os.open(\"/proc/self/fd\", 0))]:\n"
+        "    with contextlib.suppress(OSError): attempt()'\n"
+        "touch plain; chmod 1750 plain";
+    BOX_RIG(rig);
+    g_autoptr(GDir) made = NULL;
+    struct stat status = { 0 };
+
+    python_lend(rig);
+    box_rig_says(rig, box_rig_start(rig, NULL), "touch /tmp/own; chmod 2755 /tmp/own");
+    box_rig_bind(rig, rig->work, "/mnt", true);
+    box_rig_says(rig, box_rig_start(rig, NULL), script);
+    made = g_dir_open(rig->work, 0, NULL);
+    for (const char *name; (name = g_dir_read_name(made));) {
+        g_autofree char *path = g_build_filename(rig->work, name, NULL);
+
+        ASSERT_INT(stat(path, &status), 0);
+        ASSERT_TEXT(status.st_mode & (S_ISUID | S_ISGID) ? name : "", "");
+    }
+    ASSERT_INT(stat("node/work/plain", &status), 0);
+    ASSERT_INT(status.st_mode & ACCESSPERMS, 0750);
 }
 
 static void mount_refused(struct box_rig *rig, const char *name, const char *why)

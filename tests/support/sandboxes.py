@@ -63,6 +63,14 @@ class Connection(http.client.HTTPConnection):
         return self.getresponse()
 
 
+def program_behind(path):
+    """The bytes of the program that listens on a socket."""
+    with contextlib.closing(Connection(path)) as connection:
+        connection.connect()
+        pid = int.from_bytes(connection.sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4), "little")
+    return pathlib.Path(f"/proc/{pid}/exe").read_bytes()
+
+
 class AgentTest(unittest.TestCase):
     """Each test has a new agent, which is stopped afterwards."""
 

@@ -1,5 +1,5 @@
 /*
- * test_image_roots.c - roots from a directory and from the host, their digests, and tar streams.
+ * test_image_roots.c - roots from a directory and from the host, and their digests.
  */
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -11,23 +11,19 @@
 #include "tests/support/image_rig.h"
 #include "tests/support/unit.h"
 
-static bool extract(const char *entries, const char *directory, struct error *err)
-{
-    g_autoptr(GBytes) tar = rig_tar(entries);
-    AUTO_FD fd = -1;
-
-    rig_write("stream.tar", tar);
-    g_mkdir_with_parents(rig_path(directory), 0755);
-    fd = open(rig_path("stream.tar"), O_RDONLY);
-    return tar_extract(fd, rig_path(directory), err);
-}
-
 static void make(const char *directory, const char *entries)
 {
+    const struct id_map own = { geteuid(), getegid(), 1 };
+    g_autoptr(GBytes) tar = rig_tar(entries);
+    g_autoptr(tar_reader) reader = tar_reader_new(false);
     struct error err = { 0 };
+    AUTO(tree) tree = NULL;
 
-    extract(entries, directory, &err);
-    ASSERT_TEXT(err.text, "");
+    CU_ASSERT(file_remove_tree(rig_path(directory), &err));
+    g_mkdir_with_parents(rig_path(directory), 0755);
+    tree = tree_open(rig_path(directory), &own, &err);
+    archive_read_open_memory(reader, g_bytes_get_data(tar, NULL), g_bytes_get_size(tar));
+    CU_ASSERT(tar_unpack(reader, tree, &err) && tree_finish(tree, &err));
 }
 
 static struct stat status_of(const char *directory, const char *name)
@@ -53,36 +49,6 @@ static const char *digest(const char *source, const char *cache)
 
     CU_ASSERT(digest_check(found, &err));
     return g_intern_string(found);
-}
-
-static void test_a_stream_joins_what_is_there(void)
-{
-    make("to", "kept=1; old=1; d/kept=1; l->d");
-    make("to", "old=2; d/; l/new=2; .wh.kept=");
-    assert_list("to", ".wh.kept=; d/; d/kept=1; d/new=2; kept=1; l->d; old=2");
-}
-
-static void test_a_stream_never_replaces_a_directory_of_others_files(void)
-{
-    struct error err = { 0 };
-
-    make("to", "d/kept=1");
-    CU_ASSERT_FALSE(extract("d/; d=2", "to", &err));
-    ASSERT_CONTAINS(err.text, "cannot replace d");
-    assert_list("to", "d/; d/kept=1");
-    ASSERT_INT(status_of("to", "d").st_mode, S_IFDIR | 0755);
-}
-
-static void test_a_stream_does_not_follow_a_link_that_was_there_out(void)
-{
-    struct error err = { 0 };
-
-    make("outside", "file=1");
-    make("to", "d->../outside; file->../outside/file");
-    CU_ASSERT_FALSE(extract("file=2; d/file=2", "to", &err));
-    ASSERT_INT(err.kind, ERR_INVALID);
-    ASSERT_TEXT(err.text, "d/file: it points outside the root");
-    assert_list("outside", "file=1");
 }
 
 static void test_a_directory_is_copied(void)
@@ -201,9 +167,6 @@ static void test_host_hides_state_and_homes_under_a_bound_directory(void)
 }
 
 const struct test tests[] = {
-    { TEST(test_a_stream_joins_what_is_there) },
-    { TEST(test_a_stream_never_replaces_a_directory_of_others_files) },
-    { TEST(test_a_stream_does_not_follow_a_link_that_was_there_out) },
     { TEST(test_a_directory_is_copied) },
     { TEST(test_a_directory_that_holds_the_roots_is_refused) },
     { TEST(test_a_missing_source_is_named) },

@@ -1,6 +1,7 @@
 /*
  * The fronts of the sandbox API, before a service that only keeps the call for the test to answer.
  */
+#include <errno.h>
 #include <limits.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -53,7 +54,7 @@ static void service_call(void *self, const char *method, struct call *call)
 
 static enum role service_role(void *self, int fd)
 {
-    return ROLE_OBSERVER;
+    return ROLE_CONTROLLER;
 }
 
 static const struct service service = { service_call, service_role };
@@ -104,6 +105,7 @@ static void send_text(const char *text)
     for (size_t left = strlen(text); left; turn()) {
         ssize_t count = write(rig.fd, text, left);
 
+        CU_ASSERT_FATAL(count >= 0 || errno == EAGAIN);
         text += MAX(count, 0);
         left -= MAX(count, 0);
     }
@@ -143,7 +145,7 @@ static void test_path_query_and_body_become_params_on_one_connection(void)
         ask(cases[i][0], "", cases[i][1]);
         ASSERT_TEXT(rig.method, cases[i][2]);
         ASSERT_TEXT(json_text(rig.call->params), cases[i][3]);
-        ASSERT_INT(rig.call->role, ROLE_OBSERVER);
+        ASSERT_INT(rig.call->role, ROLE_CONTROLLER);
         answer(str_equal(rig.method, "read") ? "0\r\n\r\n" : "{}\n");
         ASSERT_CONTAINS(rig.heard->str, "HTTP/1.1 200");
     }

@@ -9,6 +9,7 @@
 
 #include <linux/mount.h>
 
+#include "providers/runtimes/confine.h"
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/init.h"
 
@@ -183,5 +184,16 @@ bool binds_mount(const struct plan *plan, bool privileged, int root, struct erro
     for (guint i = 0; i < plan->binds->len; i++)
         if (!bind_mount(plan, &g_array_index(plan->binds, struct bind, i), privileged, root, err))
             return false;
+    return true;
+}
+
+bool binds_guard(const struct plan *plan, struct error *err)
+{
+    for (guint i = 0; i < plan->binds->len; i++) {
+        const struct bind *bind = &g_array_index(plan->binds, struct bind, i);
+
+        if (bind->users && bind->writable)
+            return confine_set_id(err);
+    }
     return true;
 }

@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 
+#include "providers/runtimes/confine.h"
 #include "providers/runtimes/inside/inside.h"
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/init.h"
@@ -60,6 +61,12 @@ static void victim_volunteer(void)
     kernel_file_set(AT_FDCWD, "/proc/self/oom_score_adj", "1000");
 }
 
+/* The box's bounding set has all of them or none. */
+static uint64_t capabilities_due(void)
+{
+    return prctl(PR_CAPBSET_READ, CAP_CHOWN) == 1 ? SETUP_CAPABILITIES : 0;
+}
+
 static bool command_exists(const struct box_command *command)
 {
     g_autofree char *path = command->builtin ? NULL : g_find_program_in_path(command->argv[0]);
@@ -78,7 +85,7 @@ void init_become_command(int connection, const struct message *run)
         _exit(STATUS_CANNOT_START);
     descriptors_settle(connection, run, &command);
     victim_volunteer();
-    if (prctl(PR_SET_DUMPABLE, 0) != 0 || !capabilities_keep(0))
+    if (prctl(PR_SET_DUMPABLE, 0) != 0 || !capabilities_keep(capabilities_due()))
         command_fail(STATUS_CANNOT_START, "cannot confine", command.argv[0]);
     environ = (char **)command.env;
     if (command.workdir && chdir(command.workdir) != 0)

@@ -4,8 +4,9 @@
  *
  * 1. Nothing of the image runs until init is confined.
  * 2. Once confined it holds no directory of the node's: only its lock, its sockets and /dev/null.
- * 3. It keeps one capability, which means nothing in a user namespace. The kernel lets nobody trace
- *    or look into a process that has a capability which they lack, and its commands have none.
+ * 3. It keeps one capability more than its commands, which means nothing in a user namespace. The
+ *    kernel lets nobody trace or look into a process that has a capability which they lack.
+ * 4. Commands have none, except SETUP_CAPABILITIES in a box that writes in place.
  */
 #pragma once
 
@@ -44,6 +45,8 @@ bool capabilities_keep(uint64_t permitted);
 bool layout_enter(const struct plan *plan, bool privileged, struct error *err);
 /* binds.c: the plan's, into that root. */
 bool binds_mount(const struct plan *plan, bool privileged, int root, struct error *err);
+/* Before anything of the image runs, if the box can write to the login's files. */
+bool binds_guard(const struct plan *plan, struct error *err);
 
 /* serve.c: until the box ends. */
 void init_serve(int listener);

@@ -6,7 +6,6 @@
  */
 #include <errno.h>
 #include <grp.h>
-#include <linux/capability.h>
 #include <linux/seccomp.h>
 #include <linux/securebits.h>
 #include <net/if.h>
@@ -17,6 +16,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "providers/runtimes/confine.h"
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/init.h"
 #include "providers/runtimes/native/probe.h"
@@ -24,8 +24,9 @@
 bool capabilities_keep(uint64_t permitted)
 {
     struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3 };
-    struct __user_cap_data_struct sets[] = { { .permitted = (uint32_t)permitted },
-                                             { .permitted = permitted >> 32 } };
+    struct __user_cap_data_struct sets[] = {
+        { permitted & SETUP_CAPABILITIES, (uint32_t)permitted }, { .permitted = permitted >> 32 }
+    };
 
     return syscall(SYS_capset, &header, sets) == 0;
 }
@@ -116,12 +117,14 @@ static void network_permit(int settings)
 
 static bool privilege_drop(struct birth *birth, struct error *err)
 {
-    for (int capability = 0; prctl(PR_CAPBSET_DROP, capability) == 0; capability++)
+    uint64_t kept = birth->plan.layer.in_place ? SETUP_CAPABILITIES : 0;
+
+    for (int each = 0; kept >> each & 1 || prctl(PR_CAPBSET_DROP, each) == 0; each++)
         continue;
     /* An agent that is not root could not reach the network of an init that was not dumpable. */
     return (errno == EINVAL && prctl(PR_SET_DUMPABLE, !birth->privileged) == 0 &&
-            prctl(PR_SET_SECUREBITS, SECBIT_NOROOT | SECBIT_NOROOT_LOCKED) == 0 &&
-            capabilities_keep(1ULL << CAP_WAKE_ALARM) &&
+            prctl(PR_SET_SECUREBITS, kept ? 0 : SECBIT_NOROOT | SECBIT_NOROOT_LOCKED) == 0 &&
+            capabilities_keep(kept | 1ULL << CAP_WAKE_ALARM) &&
             prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
             prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, birth->filter) == 0) ||
            error_errno(err, "cannot confine the sandbox");
@@ -148,7 +151,7 @@ static bool box_build(struct birth *birth, struct error *err)
         !birth->ops->lay_out(birth, err) || !namespaces_enter(birth, err))
         return false;
     network_permit(settings);
-    return birth->ops->confine(birth, err);
+    return binds_guard(&birth->plan, err) && birth->ops->confine(birth, err);
 }
 
 bool init_run(struct birth *birth, struct error *err)

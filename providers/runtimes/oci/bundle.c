@@ -68,7 +68,9 @@ static json_object *process_json(const struct tool *tool, const struct plan *pla
 /* With a capability that they lack, it is out of the commands' reach from its first instruction. */
 json_object *bundle_attend(const struct tool *tool, const struct plan *plan)
 {
-    return process_json(tool, plan, CONTAINER_PROGRAM " attend /", "CAP_SETPCAP");
+    return process_json(tool, plan, CONTAINER_PROGRAM " attend /",
+                        plan->layer.in_place ? "CAP_SETPCAP " SETUP_CAPABILITY_NAMES
+                                             : "CAP_SETPCAP");
 }
 
 static void mount_add(json_object *mounts, const char *type, const char *source, const char *dest,

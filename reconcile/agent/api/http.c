@@ -3,7 +3,8 @@
  *
  * 1. An answer's head is sent with its first bytes, so a refusal before that has its proper code.
  * 2. A download that fails after that is cut off before its last chunk, which a client notices.
- * 3. The server reads a body whole before the call begins, and so a body has a limit.
+ * 3. The server reads a body whole before the call begins, and so a body has a limit. A peer
+ *    whose role lets it upload nothing has a small one.
  */
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
@@ -20,6 +21,7 @@
 #define HEAD_BYTES_MAX 65536
 #define JSON_BYTES_MAX MIB(16)
 #define UPLOAD_BYTES_MAX MIB(256)
+#define ONLOOKER_BYTES_MAX MIB(1)
 #define KEPT_BYTES_MAX MIB(4) /* of each stream, in an answer that is one document */
 #define BACKLOG_CONGESTED (256 << 10)
 #define UPLOAD_WINDOW MIB(1)
@@ -45,6 +47,9 @@ struct exchange {
     bool uploaded;
     bool *answered; /* while the call is being made */
 };
+
+/* By server, which has no room for its own. NULL while empty. */
+static GHashTable *services;
 
 static const int status_codes[] = {
     [STATUS_OK] = 200,
@@ -397,6 +402,14 @@ static void exchange_prepare(struct exchange *exchange)
                                   exchange);
 }
 
+static void connection_bound(struct evhttp_connection *connection, enum role role)
+{
+    bool uploads = role == ROLE_OPERATOR || role == ROLE_CONTROLLER;
+
+    evhttp_connection_set_max_body_size(connection,
+                                        uploads ? UPLOAD_BYTES_MAX : ONLOOKER_BYTES_MAX);
+}
+
 static void front_request(struct evhttp_request *request, void *arg)
 {
     static const struct call_ops ops = { exchange_answer, exchange_write, exchange_congested,
@@ -412,6 +425,7 @@ static void front_request(struct evhttp_request *request, void *arg)
     exchange_prepare(exchange);
     exchange->call.role =
         service->role(service->self, bufferevent_getfd(exchange_channel(exchange)));
+    connection_bound(evhttp_request_get_connection(request), exchange->call.role);
     exchange->answered = &answered;
     service->call(service->self, exchange->route->method, &exchange->call);
     if (answered)
@@ -419,6 +433,30 @@ static void front_request(struct evhttp_request *request, void *arg)
     exchange->answered = NULL;
     exchange_watch(exchange, front->loop);
     exchange_upload(&exchange->call, UPLOAD_WINDOW);
+}
+
+/*
+ * This version of libevent tells of a connection only with a whole request. Its first bytes come
+ * sooner, and by then its channel has it as the argument of its callbacks.
+ */
+static void channel_spoke(struct evbuffer *input, const struct evbuffer_cb_info *info,
+                          void *channel)
+{
+    const struct service *service;
+    void *connection;
+
+    bufferevent_getcb(channel, NULL, NULL, NULL, &connection);
+    service = g_hash_table_lookup(services, evhttp_connection_get_server(connection));
+    connection_bound(connection, service->role(service->self, bufferevent_getfd(channel)));
+    evbuffer_remove_cb(input, channel_spoke, channel);
+}
+
+static struct bufferevent *channel_new(struct event_base *events, void *unused)
+{
+    struct bufferevent *channel = bufferevent_socket_new(events, -1, 0);
+
+    evbuffer_add_cb(bufferevent_get_input(channel), channel_spoke, channel);
+    return channel;
 }
 
 /* Out of descriptors, the socket stays readable, and the loop would spin. */
@@ -437,10 +475,14 @@ struct http_front *http_front_new(struct loop *loop, int fd, const struct servic
     evhttp_set_allowed_methods(front->server, EVHTTP_REQ_GET | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
                                                   EVHTTP_REQ_DELETE | EVHTTP_REQ_PATCH);
     evhttp_set_max_headers_size(front->server, HEAD_BYTES_MAX);
-    evhttp_set_max_body_size(front->server, UPLOAD_BYTES_MAX);
+    evhttp_set_max_body_size(front->server, ONLOOKER_BYTES_MAX);
+    evhttp_set_bevcb(front->server, channel_new, NULL);
     evhttp_set_gencb(front->server, front_request, front);
     evhttp_bind_listener(front->server, listener);
     evconnlistener_set_error_cb(listener, listener_failed);
+    if (!services)
+        services = g_hash_table_new(NULL, NULL);
+    g_hash_table_insert(services, front->server, (void *)service);
     return front;
 }
 
@@ -448,6 +490,9 @@ void http_front_free(struct http_front *front)
 {
     if (!front)
         return;
+    g_hash_table_remove(services, front->server);
+    if (!g_hash_table_size(services))
+        g_clear_pointer(&services, g_hash_table_unref);
     evhttp_free(front->server);
     g_free(front);
 }
