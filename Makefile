@@ -138,6 +138,7 @@ bench: all $(BENCH_PROGRAMS) ## Measure beside the peers; needs root
 lint: ## Formatting, static analysis, strict warnings and include direction
 	@scripts/install-packages build lint
 	@$(MAKE) BUILD=$(BUILD)/strict WERROR=-Werror all
+	@! nm -g --defined-only -j $(BUILD)/strict/libcore.a | sort | uniq -d | sed -n 's/./error: defined twice: &/p' | grep .
 	@scripts/lint -std=c11 $(WARNINGS) $(INCLUDES) -idirafter transports/transfer
 
 format: ## Format the C sources

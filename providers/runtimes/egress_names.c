@@ -194,7 +194,7 @@ static void lookup_answered(int result, struct evutil_addrinfo *found, void *arg
         struct in6_addr address;
 
         memcpy(&endpoint, each->ai_addr, MIN(each->ai_addrlen, sizeof endpoint));
-        address = endpoint_address(&endpoint);
+        address = address_of_endpoint(&endpoint);
         g_array_insert_val(addresses, each->ai_family == AF_INET ? ipv4_count++ : addresses->len,
                            address);
     }

@@ -305,7 +305,7 @@ void relay_start(struct relays *relays, int fd)
     relays->egress->relay_count++;
     socket_prepare(fd);
     getsockname(fd, &dialled.any, &(socklen_t){ sizeof dialled });
-    target->address = endpoint_address(&dialled);
+    target->address = address_of_endpoint(&dialled);
     target->port = endpoint_port(&dialled);
     target->name = names_find(relays->names, &target->address);
     if (relays_full(relays) ||

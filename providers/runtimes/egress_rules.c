@@ -88,7 +88,7 @@ union endpoint endpoint_of(const struct in6_addr *address, int port)
     return (union endpoint){ .v6 = { AF_INET6, htons(port), .sin6_addr = *address } };
 }
 
-struct in6_addr endpoint_address(const union endpoint *endpoint)
+struct in6_addr address_of_endpoint(const union endpoint *endpoint)
 {
     return endpoint->any.sa_family == AF_INET
                ? address_from_ipv4(ntohl(endpoint->v4.sin_addr.s_addr))

@@ -18,7 +18,7 @@ union endpoint {
 };
 
 union endpoint endpoint_of(const struct in6_addr *address, int port);
-struct in6_addr endpoint_address(const union endpoint *endpoint);
+struct in6_addr address_of_endpoint(const union endpoint *endpoint);
 int endpoint_port(const union endpoint *endpoint);
 
 struct rules;
