@@ -1,6 +1,7 @@
 #include "providers/runtimes/storage.h"
 
 #include <errno.h>
+#include <linux/fs.h>
 #include <linux/loop.h>
 #include <linux/magic.h>
 #include <sys/file.h>
@@ -9,6 +10,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "base/file.h"
 #include "base/work.h"
 #include "providers/runtimes/kernel.h"
 
@@ -33,6 +35,37 @@ static const struct {
 char *box_path(const struct site *site, const char *uid, const char *name)
 {
     return g_build_filename(site->directory, "boxes", uid, name, NULL);
+}
+
+/*
+ * As with `chattr +T`, which tells ext4 that the directories in it are unrelated. Packed together,
+ * each new inode is sought among all that were lately freed.
+ */
+static bool boxes_make(const struct site *site, struct error *err)
+{
+    g_autofree char *path = box_path(site, NULL, NULL);
+    bool made = file_make_directory(path, err);
+    AUTO_FD fd = open(path, O_DIRECTORY | O_CLOEXEC);
+    int flags;
+
+    if (fd >= 0 && ioctl(fd, FS_IOC_GETFLAGS, &flags) == 0)
+        ioctl(fd, FS_IOC_SETFLAGS, &(int){ flags | FS_TOPDIR_FL });
+    return made;
+}
+
+bool storage_make(const struct site *site, const char *uid, struct error *err)
+{
+    g_autofree char *path = box_path(site, uid, NULL);
+
+    return mkdir(path, 0700) == 0 || (boxes_make(site, err) && file_make_directory(path, err));
+}
+
+void storage_thin(const struct site *site, const char *uid)
+{
+    g_autofree char *marks = box_path(site, uid, STORAGE_ROOT "/work/incompat");
+    struct error met_again_by_remove;
+
+    storage_remove_now(marks, &met_again_by_remove);
 }
 
 bool storage_in_memory(const struct layer *layer)
@@ -219,17 +252,19 @@ static bool disk_mount(const struct layer *layer, struct error *err)
            (chmod(STORAGE_SHM, 01777) == 0 || error_errno(err, "cannot make /dev/shm"));
 }
 
+/* Its mount point doubles as its work directory, since each directory slows a start. */
 static bool overlay_mount(const struct layer *layer, int lower, struct error *err)
 {
     const char *upper = layer->disk ? "disk/upper" : "upper";
-    const char *work = layer->disk ? "disk/work" : "work";
+    const char *work = layer->disk ? "disk/work" : STORAGE_ROOT;
+    g_autofree char *marks = g_build_filename(work, "work", NULL);
     /* Without `volatile`, each unmount would flush the whole of the node's filesystem. */
     g_autofree char *options =
         g_strdup_printf("lowerdir=%s,upperdir=%s,workdir=%s,userxattr,index=off%s",
                         fd_path(lower, "").text, upper, work, layer->disk ? "" : ",volatile");
 
     /* A volatile mount leaves a mark in the work directory, which would refuse the next. */
-    if (!storage_remove_now(work, err) || !directory_make(work, 0700, NULL, err) ||
+    if (!storage_remove_now(marks, err) || !directory_make(work, 0700, NULL, err) ||
         !directory_make(upper, 0755, &layer->ids, err))
         return false;
     if (mount("overlay", STORAGE_ROOT, "overlay", MOUNT_FLAGS, options) == 0)

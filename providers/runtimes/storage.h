@@ -22,6 +22,10 @@ struct layer {
 
 /* boxes/UID under the site's directory, or a name in it. The caller frees it. */
 char *box_path(const struct site *site, const char *uid, const char *name);
+/* Makes that directory, unless it is there. */
+bool storage_make(const struct site *site, const char *uid, struct error *err);
+/* While a box that is to be removed is dying: removes the few things that it cannot add to. */
+void storage_thin(const struct site *site, const char *uid);
 /* Removes a tree that boxes or images wrote, whatever its modes and depth, off the loop. */
 struct future *storage_remove(const struct site *site, const char *path);
 /* The same, blocking. A missing tree is success, and a mount in it is an error. */

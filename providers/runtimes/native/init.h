@@ -18,7 +18,8 @@ struct birth;
 
 /* The steps in which an OCI runtime's warden differs from init, in their order. */
 struct init_ops {
-    bool stays_outside;                                      /* of the box's cgroups */
+    bool stays_outside;  /* of the box's cgroups */
+    bool networks_ahead; /* root's spawner may make its network, which the box then does not own */
     bool (*enter)(struct birth *birth, struct error *err);   /* still with the agent's ids */
     bool (*lay_out)(struct birth *birth, struct error *err); /* with the box's */
     bool (*confine)(struct birth *birth, struct error *err); /* in all of its namespaces */
@@ -31,6 +32,7 @@ struct birth {
     const struct init_ops *ops;
     struct plan plan;
     bool privileged; /* it begins as the node's root, and not yet in a user namespace */
+    bool networked;  /* it was born in a network namespace that no other box has had */
     int link;        /* to the agent, until it is ready */
     int lock;
     struct cgroup_door door;
@@ -39,6 +41,8 @@ struct birth {
 
 /* setup.c. The first returns true when the box has ended, and false if it never began. */
 bool init_run(struct birth *birth, struct error *err);
+/* Moves to a new network namespace. `settings` is /proc/sys, and `root` the box's group 0. */
+bool network_enter(int settings, gid_t root, struct error *err);
 bool capabilities_keep(uint64_t permitted);
 
 /* layout.c: from the box's directory, with its storage mounted, into its finished root. */

@@ -13,7 +13,6 @@
 #include <sys/file.h>
 #include <sys/socket.h>
 
-#include "base/file.h"
 #include "base/log.h"
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/native.h"
@@ -200,12 +199,11 @@ static void start_describe(const struct native_box *box, const struct cgroup_doo
 /* The message owns each descriptor from when it is opened. */
 static bool start_prepare(struct native_box *box, struct message *start, struct error *err)
 {
-    g_autofree char *directory = box_path(site_of(box), box->base.uid, NULL);
     struct box_config limits = cgroup_limits(native_of(box), box->config);
     struct cgroup_door door;
 
     *start = (struct message){ MESSAGE_START, .fds = { -1, -1, -1 }, .fd_count = START_FD_DOOR };
-    if (!file_make_directory(directory, err))
+    if (!storage_make(site_of(box), box->base.uid, err))
         return false;
     start->fds[START_FD_LOCK] = lock_open(box, O_RDONLY | O_CREAT);
     if (!lock_take(box, start->fds[START_FD_LOCK], err))
@@ -324,6 +322,8 @@ static struct future *box_end(struct native_box *box, bool destroying, int64_t g
         remains_clear(box);
     } else if (grace_ms <= 0) {
         init_kill(box);
+        if (destroying)
+            storage_thin(site_of(box), box->base.uid);
     } else {
         process_handle_signal(box->pidfd, SIGTERM);
         step_after(box, grace_ms, init_kill);

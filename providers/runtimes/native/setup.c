@@ -89,7 +89,19 @@ static bool loopback_raise(void)
     return ioctl(fd, SIOCSIFFLAGS, &request) == 0;
 }
 
-/* Only a process outside can map a range of ids. The agent does so while the network is made. */
+bool network_enter(int settings, gid_t root, struct error *err)
+{
+    g_autofree char *pingers = g_strdup_printf("%u %u", root, root);
+
+    if (unshare(CLONE_NEWNET) != 0)
+        return namespaces_refused(err);
+    /* What root expects of its network, and would otherwise need capabilities for. */
+    kernel_file_set(settings, "net/ipv4/ip_unprivileged_port_start", "0");
+    kernel_file_set(settings, "net/ipv4/ping_group_range", pingers);
+    return loopback_raise() || error_errno(err, "cannot set up the sandbox's network");
+}
+
+/* Only a process outside can map a range of ids. The agent does so while the rest are made. */
 static bool namespaces_enter(const struct birth *birth, struct error *err)
 {
     AUTO_MESSAGE answer = { 0 };
@@ -98,21 +110,13 @@ static bool namespaces_enter(const struct birth *birth, struct error *err)
         return namespaces_refused(err);
     if (birth->privileged && !agent_tell(birth, &(struct message){ MESSAGE_MAP }, err))
         return false;
-    if (unshare(CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP) != 0)
+    if (unshare(CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP) != 0)
         return namespaces_refused(err);
-    if (sethostname(BOX_HOSTNAME, strlen(BOX_HOSTNAME)) != 0 || setdomainname("", 0) != 0 ||
-        !loopback_raise())
-        return error_errno(err, "cannot set up the sandbox's network");
+    if (sethostname(BOX_HOSTNAME, strlen(BOX_HOSTNAME)) != 0 || setdomainname("", 0) != 0)
+        return error_errno(err, "cannot name the sandbox");
     return !birth->privileged ||
            (message_receive(birth->link, &answer, err) && answer.kind == MESSAGE_MAP) ||
            error_set(err, ERR_FAILED, "the agent has gone");
-}
-
-/* What root expects of its network, and would otherwise need capabilities for. */
-static void network_permit(int settings)
-{
-    kernel_file_set(settings, "net/ipv4/ip_unprivileged_port_start", "0");
-    kernel_file_set(settings, "net/ipv4/ping_group_range", "0 0");
 }
 
 static bool privilege_drop(struct birth *birth, struct error *err)
@@ -136,6 +140,7 @@ static bool root_enter(struct birth *birth, struct error *err)
 }
 
 const struct init_ops native_init_ops = {
+    .networks_ahead = true,
     .enter = cgroup_enter,
     .lay_out = root_enter,
     .confine = privilege_drop,
@@ -150,7 +155,8 @@ static bool box_build(struct birth *birth, struct error *err)
         (birth->privileged && !ids_assume(&birth->plan.layer.ids, err)) ||
         !birth->ops->lay_out(birth, err) || !namespaces_enter(birth, err))
         return false;
-    network_permit(settings);
+    if (!birth->networked && !network_enter(settings, 0, err))
+        return false;
     return binds_guard(&birth->plan, err) && birth->ops->confine(birth, err);
 }
 

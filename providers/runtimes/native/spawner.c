@@ -26,13 +26,14 @@
 #define DISCARD_POLL_MS 100
 
 static struct birth birth_from(const struct message *start, const struct init_ops *ops,
-                               const struct sock_fprog *filter)
+                               const struct sock_fprog *filter, bool networked)
 {
     struct birth birth = {
         .ops = ops,
         .link = start->fds[START_FD_LINK],
         .lock = start->fds[START_FD_LOCK],
         .privileged = start->value & START_PRIVILEGED,
+        .networked = networked && start->value & START_PRIVILEGED,
         .door.directory = -1,
         .filter = filter,
     };
@@ -107,10 +108,19 @@ static bool child_run(struct birth *birth, int plan, struct error *err)
     return storage_in_memory(&birth->plan.layer) ? saver_run(birth, err) : init_run(birth, err);
 }
 
-static void start_serve(const struct message *start, const struct init_ops *ops,
-                        const struct sock_fprog *filter)
+/* The slowest step of a start needs nothing of the box, so it is done before one is asked for. */
+static bool network_prepare(const struct init_ops *ops)
 {
-    struct birth birth = birth_from(start, ops, filter);
+    AUTO_FD settings = open("/proc/sys", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    struct id_map ids = id_map_own();
+    struct error met_again_by_init;
+
+    return ops->networks_ahead && ids_privileged(&ids) &&
+           network_enter(settings, ids.gid, &met_again_by_init);
+}
+
+static void start_serve(const struct message *start, struct birth birth)
+{
     uint64_t flags = CLONE_NEWNS | (birth.privileged ? 0 : CLONE_NEWUSER);
     struct error err = { 0 };
     pid_t child = start->value & START_SAVED
@@ -154,12 +164,13 @@ bool spawner_serve(const char *directory, const struct init_ops *ops, struct err
     prctl(PR_SET_NAME, "gpuprov-spawner");
     signal(SIGCHLD, SIG_IGN);
     for (;;) {
+        bool networked = network_prepare(ops);
         AUTO_MESSAGE start = { 0 };
 
         if (!message_receive(STDIN_FILENO, &start, err) || start.kind == MESSAGE_END)
             return true;
         if (start.kind == MESSAGE_START && start.fd_count >= START_FD_DOOR)
-            start_serve(&start, ops, &filter);
+            start_serve(&start, birth_from(&start, ops, &filter, networked));
     }
 }
 
