@@ -9,13 +9,14 @@ MAKEFLAGS += -j$(shell nproc) --no-print-directory
 TRANSFER_LIBRARIES := glib-2.0 json-c libssl libcrypto libibverbs
 AGENT_LIBRARIES := $(TRANSFER_LIBRARIES) libevent_extra libevent_core libxxhash yaml-0.1 sqlite3 \
                    libseccomp libnl-3.0
-LIBRARIES := $(AGENT_LIBRARIES) libarchive libcurl libssh2 expat
+LIBRARIES := $(AGENT_LIBRARIES) libcurl libssh2 expat
 
 # Expanded when used, which is after the packages are there.
 INCLUDES = -I. -D_GNU_SOURCE $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(LIBRARIES)))
-LDLIBS   = $(shell pkg-config --libs $(LIBRARIES)) -lm
-# Of all that libarchive can use, the agent needs only these two compressors.
-AGENT_LDLIBS = -larchive -lzstd -lz $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
+# Only tar and two compressors are needed. The shared library would load XML and ICU at every start.
+ARCHIVE_LDLIBS := -l:libarchive.a -lzstd -lz -lnettle
+LDLIBS   = $(ARCHIVE_LDLIBS) $(shell pkg-config --libs $(LIBRARIES)) -lm
+AGENT_LDLIBS = $(ARCHIVE_LDLIBS) $(shell pkg-config --static --libs $(AGENT_LIBRARIES))
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wvla \
             -Wundef -Wwrite-strings -Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
 ALL_CFLAGS := -std=c11 $(WARNINGS) -pthread -fPIC -fno-semantic-interposition \
