@@ -6,7 +6,6 @@
  */
 #include <errno.h>
 #include <grp.h>
-#include <linux/capability.h>
 #include <linux/seccomp.h>
 #include <linux/securebits.h>
 #include <net/if.h>
@@ -17,6 +16,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "providers/runtimes/confine.h"
 #include "providers/runtimes/kernel.h"
 #include "providers/runtimes/native/init.h"
 #include "providers/runtimes/native/probe.h"
@@ -24,8 +24,9 @@
 bool capabilities_keep(uint64_t permitted)
 {
     struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3 };
-    struct __user_cap_data_struct sets[] = { { .permitted = (uint32_t)permitted },
-                                             { .permitted = permitted >> 32 } };
+    struct __user_cap_data_struct sets[] = {
+        { permitted & SETUP_CAPABILITIES, (uint32_t)permitted }, { .permitted = permitted >> 32 }
+    };
 
     return syscall(SYS_capset, &header, sets) == 0;
 }
@@ -88,7 +89,19 @@ static bool loopback_raise(void)
     return ioctl(fd, SIOCSIFFLAGS, &request) == 0;
 }
 
-/* Only a process outside can map a range of ids. The agent does so while the network is made. */
+bool network_enter(int settings, gid_t root, struct error *err)
+{
+    g_autofree char *pingers = g_strdup_printf("%u %u", root, root);
+
+    if (unshare(CLONE_NEWNET) != 0)
+        return namespaces_refused(err);
+    /* What root expects of its network, and would otherwise need capabilities for. */
+    kernel_file_set(settings, "net/ipv4/ip_unprivileged_port_start", "0");
+    kernel_file_set(settings, "net/ipv4/ping_group_range", pingers);
+    return loopback_raise() || error_errno(err, "cannot set up the sandbox's network");
+}
+
+/* Only a process outside can map a range of ids. The agent does so while the rest are made. */
 static bool namespaces_enter(const struct birth *birth, struct error *err)
 {
     AUTO_MESSAGE answer = { 0 };
@@ -97,31 +110,25 @@ static bool namespaces_enter(const struct birth *birth, struct error *err)
         return namespaces_refused(err);
     if (birth->privileged && !agent_tell(birth, &(struct message){ MESSAGE_MAP }, err))
         return false;
-    if (unshare(CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP) != 0)
+    if (unshare(CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP) != 0)
         return namespaces_refused(err);
-    if (sethostname(BOX_HOSTNAME, strlen(BOX_HOSTNAME)) != 0 || setdomainname("", 0) != 0 ||
-        !loopback_raise())
-        return error_errno(err, "cannot set up the sandbox's network");
+    if (sethostname(BOX_HOSTNAME, strlen(BOX_HOSTNAME)) != 0 || setdomainname("", 0) != 0)
+        return error_errno(err, "cannot name the sandbox");
     return !birth->privileged ||
            (message_receive(birth->link, &answer, err) && answer.kind == MESSAGE_MAP) ||
            error_set(err, ERR_FAILED, "the agent has gone");
 }
 
-/* What root expects of its network, and would otherwise need capabilities for. */
-static void network_permit(int settings)
-{
-    kernel_file_set(settings, "net/ipv4/ip_unprivileged_port_start", "0");
-    kernel_file_set(settings, "net/ipv4/ping_group_range", "0 0");
-}
-
 static bool privilege_drop(struct birth *birth, struct error *err)
 {
-    for (int capability = 0; prctl(PR_CAPBSET_DROP, capability) == 0; capability++)
+    uint64_t kept = birth->plan.layer.in_place ? SETUP_CAPABILITIES : 0;
+
+    for (int each = 0; kept >> each & 1 || prctl(PR_CAPBSET_DROP, each) == 0; each++)
         continue;
     /* An agent that is not root could not reach the network of an init that was not dumpable. */
     return (errno == EINVAL && prctl(PR_SET_DUMPABLE, !birth->privileged) == 0 &&
-            prctl(PR_SET_SECUREBITS, SECBIT_NOROOT | SECBIT_NOROOT_LOCKED) == 0 &&
-            capabilities_keep(1ULL << CAP_WAKE_ALARM) &&
+            prctl(PR_SET_SECUREBITS, kept ? 0 : SECBIT_NOROOT | SECBIT_NOROOT_LOCKED) == 0 &&
+            capabilities_keep(kept | 1ULL << CAP_WAKE_ALARM) &&
             prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
             prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, birth->filter) == 0) ||
            error_errno(err, "cannot confine the sandbox");
@@ -133,6 +140,7 @@ static bool root_enter(struct birth *birth, struct error *err)
 }
 
 const struct init_ops native_init_ops = {
+    .networks_ahead = true,
     .enter = cgroup_enter,
     .lay_out = root_enter,
     .confine = privilege_drop,
@@ -147,8 +155,9 @@ static bool box_build(struct birth *birth, struct error *err)
         (birth->privileged && !ids_assume(&birth->plan.layer.ids, err)) ||
         !birth->ops->lay_out(birth, err) || !namespaces_enter(birth, err))
         return false;
-    network_permit(settings);
-    return birth->ops->confine(birth, err);
+    if (!birth->networked && !network_enter(settings, 0, err))
+        return false;
+    return binds_guard(&birth->plan, err) && birth->ops->confine(birth, err);
 }
 
 bool init_run(struct birth *birth, struct error *err)
