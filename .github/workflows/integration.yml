@@ -14,8 +14,8 @@ jobs:
     timeout-minutes: 45
     container:
       image: debian:12
-      # The tests make network namespaces of their own, and keep an engine's overlays in /var/tmp.
-      options: --init --privileged --volume /var/tmp
+      # The tests make network namespaces of their own, and overlays in both temporary folders.
+      options: --init --privileged --volume /tmp --volume /var/tmp
     env:
       GPUPROV_REQUIRE_RIGS: "1"
     steps:

@@ -16,7 +16,8 @@ jobs:
     runs-on: ubuntu-latest
     container:
       image: debian:12
-      options: --init
+      # Sandboxes need user namespaces, and a /tmp that is not itself an overlay.
+      options: --init --privileged --volume /tmp
     strategy:
       fail-fast: false
       matrix:
@@ -33,7 +34,7 @@ jobs:
     runs-on: ubuntu-latest
     container:
       image: debian:12
-      options: --init --cap-add SYS_PTRACE
+      options: --init --privileged --volume /tmp
     strategy:
       fail-fast: false
       matrix:
