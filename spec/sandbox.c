@@ -21,7 +21,7 @@ static const struct field settings_fields[] = {
       .doc = "Variables for every command in the sandbox, on top of the image's and the "
              "template's." },
     { F(workdir), &type_inner_path, CHANGE_REPLACES,
-      .doc = "Where commands start. Without it, where the image says." },
+      .doc = "Where commands start, which is made if need be. Without it, where the image says." },
     { F(restart), &type_choice, CHANGE_REPLACES,
       .choices = CHOICES("never", "on-failure", "always"),
       .doc = "Whether `command` is run again when it ends, and after a reboot. Without it, "

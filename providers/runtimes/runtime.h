@@ -90,7 +90,8 @@ struct box_command {
     char *const *argv;
     char *const *env; /* all of it; its PATH finds argv[0] */
     const char *workdir;
-    bool builtin; /* argv is for inside_main(), whatever the image holds */
+    bool makes_workdir; /* if that is missing */
+    bool builtin;       /* argv is for inside_main(), whatever the image holds */
     /* Its standard descriptors, which are duplicated. Unused with a terminal. */
     int fds[3];
     bool detached;     /* it goes on when its process is freed, or this program dies */

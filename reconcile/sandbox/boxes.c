@@ -255,9 +255,9 @@ struct future *sandbox_launch(struct sandbox *sandbox)
     AUTO_FD input = file_open("/dev/null", O_RDONLY, &err);
     AUTO_FD log = file_open(log_path, O_RDWR | O_CREAT, &err);
     AUTO_FD outcome = file_open(exit_path, O_RDWR | O_CREAT | O_TRUNC, &err);
-    struct box_command command = { .builtin = true,
-                                   .fds = { input, log, outcome },
-                                   .detached = true };
+    struct box_command command = {
+        .makes_workdir = true, .builtin = true, .fds = { input, log, outcome }, .detached = true
+    };
     g_auto(GStrv) env = sandbox_env(sandbox, &command.workdir, &err);
 
     if (err.kind)
@@ -273,17 +273,33 @@ struct future *sandbox_launch(struct sandbox *sandbox)
     return future_within(site->loop, future_ref(sandbox->launch->status), OPERATION_TIMEOUT_MS);
 }
 
-bool sandbox_exited(struct sandbox *sandbox, int64_t *status)
+/* The last status of its command, as JSON, or else why that never started. */
+static char *exit_file_read(const struct sandbox *sandbox)
 {
     g_autofree char *path =
         box_path(sandbox->manager->options.site, sandbox->record.key, EXIT_FILE);
-    g_autoptr(GString) text = g_string_new(NULL);
-    g_autoptr(json_object) last = NULL;
-    int restart = sandbox_settings(sandbox)->restart;
-    struct error ignored = { 0 };
+    GString *text = g_string_new(NULL);
 
-    if (file_read(path, 4096, text, &ignored))
-        last = json_parse(text->str, -1, &ignored);
+    file_read(path, 4096, text, &(struct error){ 0 });
+    return g_string_free(text, false);
+}
+
+bool sandbox_launched(const struct sandbox *sandbox, struct error *err)
+{
+    int status = sandbox->launch ? *(const int *)future_value(sandbox->launch->status) : 0;
+    g_autofree char *text = status ? exit_file_read(sandbox) : NULL;
+
+    return !status || *text == '{' ||
+           error_set(err, ERR_UNAVAILABLE, "its command: %s",
+                     *text ? g_strchomp(text) : "it was killed at once; `memory` may be too low");
+}
+
+bool sandbox_exited(struct sandbox *sandbox, int64_t *status)
+{
+    g_autofree char *text = exit_file_read(sandbox);
+    g_autoptr(json_object) last = json_parse(text, -1, &(struct error){ 0 });
+    int restart = sandbox_settings(sandbox)->restart;
+
     *status = json_get_int(last, "status");
     return json_get(last, "status") &&
            (restart == RESTART_NEVER || (restart == RESTART_ON_FAILURE && *status == 0));

@@ -81,6 +81,11 @@ void cleanup_discard(struct sandbox *sandbox, const char *reason)
         cleanup_admit(sandbox, &(struct cleanup){ .deletes = true, .reason = reason });
 }
 
+const char *cleanup_stop_reason(const struct sandbox *sandbox)
+{
+    return IN_STATE(sandbox, STOPPING) ? cleanup_episode(sandbox)->reason : sandbox->stop_reason;
+}
+
 void cleanup_ended(struct sandbox *sandbox)
 {
     const struct sandbox_settings *settings = sandbox_settings(sandbox);

@@ -45,6 +45,7 @@ static void settings_show(struct sandbox *sandbox, json_object *view)
 
 json_object *sandbox_view(struct sandbox *sandbox)
 {
+    const char *stop_reason = cleanup_stop_reason(sandbox);
     json_object *view = json_object_new_object();
 
     json_set_string(view, "id", sandbox->id);
@@ -61,8 +62,8 @@ json_object *sandbox_view(struct sandbox *sandbox)
     settings_show(sandbox, view);
     if (sandbox->gpus)
         json_set(view, "gpus", json_object_get(sandbox->gpus));
-    json_set_string(view, "stop_reason", sandbox->stop_reason);
-    if (str_equal(sandbox->stop_reason, "exited"))
+    json_set_string(view, "stop_reason", stop_reason);
+    if (str_equal(stop_reason, "exited"))
         json_set_int(view, "exit_status", sandbox->exit_status);
     json_set_string(view, "failure", sandbox->failure);
     return view;

@@ -43,10 +43,19 @@ static struct step start_settled(struct task *task, struct future *future)
 {
     const struct error *err = sandbox_outcome(task->data, future);
 
+    return err ? step_fail(task, err) : step_next(task->state + 1);
+}
+
+static struct step start_launched(struct task *task, struct future *future)
+{
+    struct error cause = { 0 };
+    bool refused = !future_error(future) && !sandbox_launched(task->data, &cause);
+    const struct error *err = sandbox_outcome(task->data, future);
+
     /* A short command can end the box before its start is heard of. */
-    if (err && !(task->state == START_COMMAND && err->kind == ERR_GONE))
+    if (err && err->kind != ERR_GONE)
         return step_fail(task, err);
-    return step_next(task->state + 1);
+    return refused ? step_fail(task, &cause) : step_next(START_PUBLISH);
 }
 
 static struct step start_cleared(struct task *task, struct future *future)
@@ -124,7 +133,7 @@ static struct step start_command(struct task *task)
         return step_next(START_NETWORK);
     if (sandbox->clone || !array_length(sandbox_settings(sandbox)->command))
         return step_next(START_PUBLISH);
-    return step_call(sandbox_launch(sandbox), start_settled, "its command to start");
+    return step_call(sandbox_launch(sandbox), start_launched, "its command to start");
 }
 
 static struct step start_publish(struct task *task)

@@ -271,6 +271,8 @@ struct future *sandbox_start_box(struct sandbox *sandbox);
 struct future *sandbox_stop_box(struct sandbox *sandbox, int64_t grace_ms);
 struct future *sandbox_destroy_box(struct sandbox *sandbox);
 struct future *sandbox_launch(struct sandbox *sandbox);
+/* Whether the command started. Ask once that has resolved, and before sandbox_outcome(). */
+bool sandbox_launched(const struct sandbox *sandbox, struct error *err);
 const struct error *sandbox_outcome(struct sandbox *sandbox, const struct future *future);
 /* Whether its command has ended for good, and how. */
 bool sandbox_exited(struct sandbox *sandbox, int64_t *status);
@@ -330,6 +332,8 @@ void cleanup_admit(struct sandbox *sandbox, const struct cleanup *cleanup);
 void cleanup_discard(struct sandbox *sandbox, const char *reason);
 /* Its box has ended by itself. */
 void cleanup_ended(struct sandbox *sandbox);
+/* Known from admission, so that nobody takes one that is ending as it should for one to start. */
+const char *cleanup_stop_reason(const struct sandbox *sandbox);
 struct job *cleanup_job(const struct sandbox *sandbox);
 /* Its box is stopped or destroyed, as its episode asked. */
 void cleanup_finish(struct sandbox *sandbox);

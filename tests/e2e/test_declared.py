@@ -216,6 +216,22 @@ class Local(DeclaredTest):
         self.assert_settled()
         self.assertEqual(self.resources("sandbox")[0]["state"], "expired")
 
+    def test_what_is_still_ending_is_not_run_again(self):
+        linger = "trap '' TERM; echo ran; read line < /data/pipe"
+        self.declare()
+        self.user.run("apply")
+        for node in self.user.nodes().values():
+            os.mkfifo(f"{node['directory']}/pipe")
+        self.declare({"command": linger, "idle_timeout": "100ms", "mounts": [".:/data"]})
+        self.user.run("apply")
+        wait_until(lambda: self.resources("sandbox")[0]["state"] == "stopping", "its grace to begin")
+        self.assert_settled()
+        node = self.user.nodes()[f"cluster/{self.resources('sandbox')[0]['node']}"]
+        os.close(os.open(f"{node['directory']}/pipe", os.O_WRONLY | os.O_NONBLOCK))
+        wait_until(lambda: self.resources("sandbox")[0]["state"] == "stopped", "it to stop")
+        self.assert_settled()
+        self.assertEqual(self.user.run("sandbox", "logs", "eval").stdout, "ran\n")
+
     def test_a_plan_changes_nothing_and_stays_short(self):
         self.user.write(json.dumps({"project": "lab", "clusters": {"dev": self.cluster}}))
         self.user.run("apply")

@@ -45,6 +45,19 @@ class Commands(SandboxTest):
         self.assertEqual(missing["status"], 127)
         self.assertIn("absent", missing["stderr"])
 
+    def test_a_sandboxs_own_workdir_is_made(self):
+        self.create("plain", settings={"workdir": "/app/src"})
+        self.assertEqual(self.shell("pwd", "plain")["stdout"], "/app/src\n")
+        self.assertEqual(self.shell("pwd", "plain", workdir="typo")["status"], 126)
+        self.create("worker", settings={"workdir": "/app", "command": ["pwd"]})
+        wait_until(lambda: self.states()["worker"] == "stopped", "its command to end")
+        self.assertEqual(self.connection.ask("GET", "sandboxes/worker/logs").read(), b"/app\n")
+
+    def test_a_sandbox_whose_command_cannot_start_is_not_running(self):
+        self.refused(400, "FAILED_PRECONDITION", "cannot enter /bin/busybox/app", "POST", "sandboxes",
+                     {"template": "box", "settings": {"workdir": "/bin/busybox/app", "command": ["pwd"]}})
+        self.assertEqual(self.states(), {"job": "running"})
+
     def test_any_bytes_come_back(self):
         data = base64.b64encode(bytes(range(256)) * 4000).decode()
         self.assertEqual(self.shell("cat", input_base64=data)["stdout_base64"], data)

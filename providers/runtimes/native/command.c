@@ -67,6 +67,13 @@ static uint64_t capabilities_due(void)
     return prctl(PR_CAPBSET_READ, CAP_CHOWN) == 1 ? SETUP_CAPABILITIES : 0;
 }
 
+static bool workdir_enter(const struct box_command *command)
+{
+    return chdir(command->workdir) == 0 ||
+           (errno == ENOENT && command->makes_workdir &&
+            g_mkdir_with_parents(command->workdir, 0755) == 0 && chdir(command->workdir) == 0);
+}
+
 static bool command_exists(const struct box_command *command)
 {
     g_autofree char *path = command->builtin ? NULL : g_find_program_in_path(command->argv[0]);
@@ -88,7 +95,7 @@ void init_become_command(int connection, const struct message *run)
     if (prctl(PR_SET_DUMPABLE, 0) != 0 || !capabilities_keep(capabilities_due()))
         command_fail(STATUS_CANNOT_START, "cannot confine", command.argv[0]);
     environ = (char **)command.env;
-    if (command.workdir && chdir(command.workdir) != 0)
+    if (command.workdir && !workdir_enter(&command))
         command_fail(STATUS_CANNOT_START, "cannot enter", command.workdir);
     if (run->value && command_exists(&command))
         message_send(CONNECTION_FD, &(struct message){ MESSAGE_STATUS, 0 });

@@ -219,6 +219,7 @@ int command_write(const struct box_command *command, struct error *err)
     json_set(to, "argv", words_write(command->argv));
     json_set(to, "env", words_write(command->env));
     json_set_string(to, "workdir", command->workdir);
+    json_set_bool(to, "makes_workdir", command->makes_workdir);
     json_set_bool(to, "builtin", command->builtin);
     json_set_int(to, "rows", command->rows);
     json_set_int(to, "columns", command->columns);
@@ -233,6 +234,7 @@ bool command_read(int fd, struct box_command *command, struct error *err)
         .argv = words_read(json_get(from, "argv")),
         .env = words_read(json_get(from, "env")),
         .workdir = json_get_string(from, "workdir"),
+        .makes_workdir = json_get_bool(from, "makes_workdir"),
         .builtin = json_get_bool(from, "builtin"),
         .rows = (int)json_get_int(from, "rows"),
         .columns = (int)json_get_int(from, "columns"),
