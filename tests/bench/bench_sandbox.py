@@ -8,6 +8,7 @@ import pathlib
 import socket
 import statistics
 import subprocess
+import tempfile
 import time
 
 from tests.support.program import BUILD, RIGS, User, wait_until
@@ -98,7 +99,7 @@ class Ours:
 
 
 class Peers:
-    """Their root is a read-only bind, which is quicker than our writable overlay."""
+    """Their root is a read-only bind and their state is in memory, where ours are on disk."""
 
     def __init__(self, directory, image):
         self.directory, self.image = directory, image
@@ -287,9 +288,11 @@ def run(report):
     user.directory.chmod(0o755)
     try:
         ours = Ours(user, make_image(user.directory / "ours"))
-        peers = Peers(user.directory, make_image(user.directory / "theirs"))
-        for part in cold, warm, execs, batches:
-            part(report, ours, peers)
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+            os.chmod(memory, 0o755)
+            peers = Peers(pathlib.Path(memory), make_image(user.directory / "theirs"))
+            for part in cold, warm, execs, batches:
+                part(report, ours, peers)
         idle(report, ours)
     finally:
         user.run("destroy", "--yes")

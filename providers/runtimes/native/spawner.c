@@ -9,6 +9,7 @@
 #include "providers/runtimes/native/spawner.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -108,6 +109,19 @@ static bool child_run(struct birth *birth, int plan, struct error *err)
     return storage_in_memory(&birth->plan.layer) ? saver_run(birth, err) : init_run(birth, err);
 }
 
+/* Left alone, the scheduler keeps the init that was just born waiting behind this process. */
+static void processor_leave(void)
+{
+    cpu_set_t allowed, others;
+
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    others = allowed;
+    CPU_CLR(sched_getcpu(), &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 /* The slowest step of a start needs nothing of the box, so it is done before one is asked for. */
 static bool network_prepare(const struct init_ops *ops)
 {
@@ -115,8 +129,10 @@ static bool network_prepare(const struct init_ops *ops)
     struct id_map ids = id_map_own();
     struct error met_again_by_init;
 
-    return ops->networks_ahead && ids_privileged(&ids) &&
-           network_enter(settings, ids.gid, &met_again_by_init);
+    if (!ops->networks_ahead || !ids_privileged(&ids))
+        return false;
+    processor_leave();
+    return network_enter(settings, ids.gid, &met_again_by_init);
 }
 
 static void start_serve(const struct message *start, struct birth birth)
