@@ -54,7 +54,6 @@ const struct schema project_schema = {
     .fields = project_fields,
 };
 
-
 static void contents_free(void *pointer)
 {
     struct contents *contents = pointer;
