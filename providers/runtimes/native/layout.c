@@ -20,6 +20,8 @@
 #define INERT (MS_NOSUID | MS_NODEV | MS_NOEXEC)
 /* What a masked directory shows. It is empty below its own mount. */
 #define EMPTY_DIRECTORY "dev/pts"
+#define DEV_BYTES (64 << 10)
+#define DEV_INODES 1024
 
 static const char *const devices[] = {
     "/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty",
@@ -50,9 +52,20 @@ static bool bind_over(const char *source, const char *path)
     return mount(source, path, NULL, MS_BIND, NULL) == 0;
 }
 
-static bool devices_make(struct error *err)
+static bool bind_seal(const char *path)
 {
-    if (!filesystem_mount("tmpfs", "dev", INERT, "mode=755,size=64k", err))
+    return mount(NULL, path, NULL, MS_BIND | MS_REMOUNT | MS_RDONLY | INERT, NULL) == 0;
+}
+
+/* It holds /dev/shm too: the kernel keeps a count for each filesystem in every memory cgroup. */
+static bool devices_make(int64_t shm_bytes, struct error *err)
+{
+    int64_t bytes = MAX(shm_bytes, DEV_BYTES);
+    g_autofree char *options =
+        g_strdup_printf("mode=755,size=%" G_GINT64_FORMAT ",nr_inodes=%" G_GINT64_FORMAT, bytes,
+                        bytes / getpagesize() + DEV_INODES);
+
+    if (!filesystem_mount("tmpfs", "dev", MS_NOSUID | MS_NODEV, options, err))
         return false;
     for (size_t i = 0; i < G_N_ELEMENTS(devices); i++)
         if (mknod(devices[i] + 1, S_IFREG, 0) != 0 || !bind_over(devices[i], devices[i] + 1))
@@ -74,16 +87,16 @@ static bool sys_mount(struct error *err)
 static bool kernel_paths_guard(bool with_sys, struct error *err)
 {
     for (const char *const *path = confine_readonly_paths; *path; path++)
-        if (bind_over(*path + 1, *path + 1)
-                ? mount(NULL, *path + 1, NULL, MS_BIND | MS_REMOUNT | MS_RDONLY | INERT, NULL) != 0
-                : errno != ENOENT)
+        if (bind_over(*path + 1, *path + 1) ? !bind_seal(*path + 1) : errno != ENOENT)
             return error_errno(err, "cannot protect %s", *path);
     for (const char *const *path = confine_masked_paths; *path; path++) {
         struct stat status;
 
         if ((!with_sys && g_str_has_prefix(*path, "/sys/")) || lstat(*path + 1, &status) != 0)
             continue;
-        if (!bind_over(S_ISDIR(status.st_mode) ? EMPTY_DIRECTORY : "/dev/null", *path + 1))
+        if (S_ISDIR(status.st_mode)
+                ? !bind_over(EMPTY_DIRECTORY, *path + 1) || !bind_seal(*path + 1)
+                : !bind_over("/dev/null", *path + 1))
             return error_errno(err, "cannot mask %s", *path);
     }
     return true;
@@ -91,12 +104,8 @@ static bool kernel_paths_guard(bool with_sys, struct error *err)
 
 static bool shm_mount(int64_t bytes, struct error *err)
 {
-    g_autofree char *options = g_strdup_printf(
-        "size=%" G_GINT64_FORMAT ",nr_inodes=%" G_GINT64_FORMAT, bytes, bytes / getpagesize() + 1);
-
-    if (bytes)
-        return filesystem_mount("tmpfs", "dev/shm", MS_NOSUID | MS_NODEV, options, err);
-    return (mkdir("dev/shm", 0755) == 0 && bind_over("../" STORAGE_SHM, "dev/shm")) ||
+    return (mkdir("dev/shm", 0) == 0 && chmod("dev/shm", 01777) == 0 &&
+            bind_over(bytes ? "dev/shm" : "../" STORAGE_SHM, "dev/shm")) ||
            error_errno(err, "cannot mount /dev/shm");
 }
 
@@ -111,17 +120,17 @@ static bool mounts_make(const struct plan *plan, bool privileged, int root, stru
 {
     AUTO_FD dev = -1;
 
-    if (!devices_make(err) || !filesystem_mount("proc", "proc", INERT, NULL, err) ||
-        (plan->gpus && !sys_mount(err)) || !kernel_paths_guard(plan->gpus, err) ||
+    if (!devices_make(plan->shm_bytes, err) ||
+        !filesystem_mount("proc", "proc", INERT, NULL, err) || (plan->gpus && !sys_mount(err)) ||
+        !kernel_paths_guard(plan->gpus, err) ||
         !filesystem_mount("devpts", "dev/pts", MS_NOSUID | MS_NOEXEC,
                           "newinstance,ptmxmode=0666,mode=0620,max=128", err) ||
         !shm_mount(plan->shm_bytes, err))
         return false;
-    /* By descriptor, since a bind may cover it. This seals the masks too. */
+    /* By descriptor, since a bind may cover it. */
     dev = open("dev", O_PATH | O_CLOEXEC);
     return binds_mount(plan, privileged, root, err) &&
-           (mount(NULL, fd_path(dev, "").text, NULL, MS_REMOUNT | MS_RDONLY | INERT, NULL) == 0 ||
-            error_errno(err, "cannot protect /dev"));
+           (bind_seal(fd_path(dev, "").text) || error_errno(err, "cannot protect /dev"));
 }
 
 bool layout_enter(const struct plan *plan, bool privileged, struct error *err)
