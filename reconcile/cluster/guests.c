@@ -93,6 +93,30 @@ struct task *node_teardown(const struct node *node)
     return node->teardown;
 }
 
+bool fleet_keeps_stopped(const struct fleet *fleet, const char *name)
+{
+    struct cluster *cluster = name ? ledger_find(fleet->ledger, &cluster_type, name) : NULL;
+
+    return cluster && cluster_settings(cluster)->state == CLUSTER_STOPPED;
+}
+
+static bool node_is_kept_stopped(const struct node *node)
+{
+    return cluster_settings(node->cluster)->state == CLUSTER_STOPPED;
+}
+
+bool node_rests(const struct node *node)
+{
+    return node && !node_is_going(node) &&
+           (node_is_kept_stopped(node) || node_state(node) == NODE_PARKED);
+}
+
+void plan_note_resting(struct plan *plan, const char *address)
+{
+    g_ptr_array_add(plan->warnings,
+                    g_strdup_printf("%s is left as it is until its cluster runs", address));
+}
+
 const char *node_silence(const struct node *node)
 {
     const struct error *err = node->probe ? future_error(node->probe) : NULL;
@@ -107,12 +131,14 @@ const char *node_silence(const struct node *node)
     node_presence(node, &instance);
     if (instance && instance->state == INSTANCE_STOPPED)
         return "it is stopped";
+    if (node->cluster->want && node_is_kept_stopped(node))
+        return "it is to be stopped";
     return err ? err->text : NULL;
 }
 
 struct task *node_tending(const struct node *node)
 {
-    return node->task;
+    return node_is_kept_stopped(node) ? NULL : node->task;
 }
 
 void node_set_tenants(struct node *node, const char *kind, const char *text)

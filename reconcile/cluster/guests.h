@@ -33,6 +33,14 @@ struct task *node_teardown(const struct node *node);
 /* Whether its teardown has yet to get past the hooks below. */
 bool node_is_parting(const struct node *node);
 
+/* Whether a cluster has `state: stopped`. What stands on it is left as it is. The name may be NULL.
+ */
+bool fleet_keeps_stopped(const struct fleet *fleet, const char *name);
+/* Whether the node stays, and is or is about to be stopped for that reason. It may be NULL. */
+bool node_rests(const struct node *node);
+/* Warns that the resource at this address is passed over for that reason. */
+void plan_note_resting(struct plan *plan, const char *address);
+
 /* After the fleet's observation: why a call to its agent would be in vain, or NULL. */
 const char *node_silence(const struct node *node);
 /* The task of the plan that works on it, after which it may be better, or NULL. */

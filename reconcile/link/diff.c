@@ -56,6 +56,9 @@ static void draft_removal(const struct draft *draft)
         from.hold = parting->hold;
         from.hold_reason =
             plan_text(draft->plan, "it keeps syncing until %s is deleted", parting->address);
+    } else if (link_rests(link)) {
+        from.hold = HOLD_REFUSED;
+        from.hold_reason = "one of its ends is stopped; start that cluster first";
     }
     action = draft_action(draft, from);
     if (action->hold)
@@ -259,7 +262,9 @@ void links_diff(void *state, struct plan *plan)
 
         if (!link_is_targeted(link))
             continue;
-        if (link->want)
+        if (link_rests(link) && goal == GOAL_SPEC)
+            plan_note_resting(plan, link->record.address);
+        else if (link->want)
             draft_update(&draft);
         else
             draft_removal(&draft);

@@ -57,6 +57,24 @@ bool link_is_targeted(const struct link *link)
     return engine_targets(link->links->engine, link->record.address, false);
 }
 
+static bool ends_rest(const struct links *links, const json_object *ends)
+{
+    for (size_t i = 0; i < json_length(ends); i++)
+        if (node_rests(end_node(links, end_at(ends, i))))
+            return true;
+    return false;
+}
+
+bool link_rests(const struct link *link)
+{
+    const struct links *links = link->links;
+
+    if (!link->want)
+        return ends_rest(links, link->from) || ends_rest(links, link->to);
+    return fleet_keeps_stopped(links->fleet, link->want->from->cluster) ||
+           fleet_keeps_stopped(links->fleet, link->want->to->cluster);
+}
+
 bool link_is_built(const struct link *link)
 {
     return str_equal(link->record.state, "ready") || str_equal(link->record.state, "waiting");

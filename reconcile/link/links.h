@@ -62,6 +62,8 @@ extern const struct record_type link_type, backup_type;
 const struct link_spec *link_applied(struct link *link);
 void link_touch(struct link *link);
 bool link_is_targeted(const struct link *link);
+/* Whether an end is on a stopped cluster, so that it can be neither built nor removed. */
+bool link_rests(const struct link *link);
 /* Whether its last build ended well; and whether this run has synced it. */
 bool link_is_built(const struct link *link);
 bool link_is_fresh(const struct link *link);

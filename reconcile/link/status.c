@@ -80,6 +80,10 @@ static void link_set_condition(const struct link *link, json_object *resource,
         state = "unreachable";
         reason = link->fault;
     }
+    if (link_rests(link)) {
+        state = "stopped";
+        reason = "one of its ends is stopped";
+    }
     json_set_string(resource, "state", state);
     json_set_string(resource, "reason", reason);
     if (str_equal(state, link->record.state)) {

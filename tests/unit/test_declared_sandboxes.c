@@ -91,6 +91,24 @@ static void test_stopped_is_kept_and_what_was_never_run_is_not_made(void)
     ASSERT_SANDBOXES("eval/0@0 eval/1@1");
 }
 
+static void test_they_rest_while_their_cluster_is_stopped(void)
+{
+    const char *stopped = TRAIN("nodes: 2, state: stopped") TEMPLATE("") EVAL("count: 2");
+    AUTO(sim) sim = sim_new(1);
+
+    for (int round = 0; round < 2; round++) {
+        ASSERT_CONVERGED(sim_apply(sim, stopped));
+        ASSERT_SETTLED(stopped);
+        ASSERT_CONVERGED(sim_apply(sim, GROUP("count: 2")));
+        ASSERT_SANDBOXES("eval/0@0 eval/1@1");
+    }
+    ASSERT_CONVERGED(sim_apply(sim, stopped));
+    ASSERT_TEXT(field_of(sim, "sandbox/eval/1", "state"), "stopped");
+    ASSERT_TEXT(field_of(sim, "template/box", "state"), "stopped");
+    ASSERT_CONVERGED(sim_destroy(sim, NULL, .yes = true));
+    ASSERT_NOTHING_LEFT();
+}
+
 static void test_only_a_stop_that_the_spec_asked_for_is_left(void)
 {
     const char *yaml = GROUP("count: 2, idle_timeout: 2h");
@@ -370,6 +388,7 @@ const struct test tests[] = {
     { TEST(test_a_replacement_shows_its_fields_hides_env_and_needs_approval) },
     { TEST(test_policies_change_in_place_and_are_put_back) },
     { TEST(test_stopped_is_kept_and_what_was_never_run_is_not_made) },
+    { TEST(test_they_rest_while_their_cluster_is_stopped) },
     { TEST(test_only_a_stop_that_the_spec_asked_for_is_left) },
     { TEST(test_what_expired_is_not_made_again_and_what_was_deleted_is) },
     { TEST(test_a_receipt_is_acknowledged_only_once_it_is_journaled) },

@@ -87,6 +87,37 @@ static void test_peers_elsewhere_are_let_in_by_their_public_addresses(void)
     ASSERT_SETTLED(yaml);
 }
 
+static void test_a_link_rests_while_a_cluster_is_stopped(void)
+{
+    const char *stopped =
+        TRAIN("nodes: 2, state: stopped") SERVE("nodes: 2") LINK("from: train/0, to: serve");
+    AUTO(sim) sim = sim_new(1);
+
+    for (int round = 0; round < 2; round++) {
+        ASSERT_CONVERGED(sim_apply(sim, stopped));
+        ASSERT_CALLS("agent * link_*", 0);
+        ASSERT_SETTLED(stopped);
+        ASSERT_CONVERGED(sim_apply(sim, LINKED));
+        ASSERT_TEXT(link_field(sim, "state"), "ready");
+    }
+    ASSERT_CONVERGED(sim_apply(sim, stopped));
+    ASSERT_TEXT(link_field(sim, "state"), "stopped");
+    ASSERT_CONVERGED(sim_destroy(sim, NULL, .yes = true));
+    ASSERT_NOTHING_LEFT();
+}
+
+static void test_a_link_to_a_stopped_cluster_is_removed_once_that_runs(void)
+{
+    const char *stopped = TRAIN("nodes: 2, state: stopped") SERVE("nodes: 2");
+    AUTO(sim) sim = sim_with(LINKED);
+
+    ASSERT_CONVERGED(sim_apply(sim, stopped));
+    ASSERT_CALLS("agent * link_*", 0);
+    ASSERT_SETTLED(stopped);
+    ASSERT_CONVERGED(sim_apply(sim, NO_LINK));
+    CU_ASSERT(!link_on(sim, "train/0") && !link_on(sim, "serve/0"));
+}
+
 static void test_here_is_let_in_by_the_address_that_sshd_sees(void)
 {
     const char *yaml = TRAIN("nodes: 2") LINK("from: here, to: train");
@@ -270,6 +301,8 @@ const struct test tests[] = {
     { TEST(test_its_ports_open_to_the_peers_alone_and_close_again) },
     { TEST(test_new_clusters_are_linked_directly_in_one_run) },
     { TEST(test_peers_elsewhere_are_let_in_by_their_public_addresses) },
+    { TEST(test_a_link_rests_while_a_cluster_is_stopped) },
+    { TEST(test_a_link_to_a_stopped_cluster_is_removed_once_that_runs) },
     { TEST(test_here_is_let_in_by_the_address_that_sshd_sees) },
     { TEST(test_with_no_address_for_here_nothing_is_opened_and_it_is_relayed) },
     { TEST(test_a_link_inside_a_cluster_opens_nothing) },

@@ -348,9 +348,14 @@ void sandboxes_diff(void *state, struct plan *plan)
         goal == GOAL_SPEC || goal == GOAL_NOTHING ? estate_groups(estate) : NULL;
     g_autoptr(GPtrArray) drafts = g_ptr_array_new_with_free_func(draft_free);
 
-    EACH(struct sandbox_group, group, groups)
-        if (engine_targets(estate->engine, group->address, true))
+    EACH(struct sandbox_group, group, groups) {
+        if (!engine_targets(estate->engine, group->address, true))
+            continue;
+        if (group->want && fleet_keeps_stopped(estate->fleet, group->template->want->cluster))
+            plan_note_resting(plan, group->address);
+        else
             g_ptr_array_add(drafts, draft_new(group, plan));
+    }
     EACH(const struct draft, draft, drafts)
         if (draft->births->len)
             draft_place(draft);

@@ -31,6 +31,12 @@ static json_object *resource_new(const struct record *record, const struct kind 
     return resource;
 }
 
+static struct condition fault_condition(const struct host *host)
+{
+    return (struct condition){ node_rests(host->node) ? "stopped" : "unknown",
+                               g_strdup(host->fault) };
+}
+
 /* A template that was built is as well as its worst node. */
 static struct condition template_condition(const struct template_record *template,
                                            const GPtrArray *hosts)
@@ -50,7 +56,7 @@ static struct condition template_condition(const struct template_record *templat
         const char *failure = json_get_string(seen, "failure");
 
         if (host->fault)
-            return (struct condition){ "unknown", g_strdup(host->fault) };
+            return fault_condition(host);
         if (host->templates && !str_equal(state, "ready"))
             return (struct condition){ state ? state : "missing",
                                        g_strdup_printf("on %s%s%s", host_name(host),
@@ -119,7 +125,7 @@ static struct condition replica_condition(const struct replica *replica)
     const struct record *record = &replica->record;
 
     if (replica->host && replica->host->fault)
-        return (struct condition){ "unknown", g_strdup(replica->host->fault) };
+        return fault_condition(replica->host);
     if (replica_is(replica, REPLICA_PLANNED))
         return (struct condition){ "stopped", g_strdup("it is made when it is first to run") };
     return (struct condition){ record->state,

@@ -235,6 +235,10 @@ void templates_diff(void *state, struct plan *plan)
         template->build = template->removal = NULL;
         if (!engine_targets(estate->engine, template->record.address, false))
             continue;
+        if (template->want && fleet_keeps_stopped(estate->fleet, template->want->cluster)) {
+            plan_note_resting(plan, template->record.address);
+            continue;
+        }
         if (template->want)
             draft_build(&draft);
         draft_removal(&draft);
