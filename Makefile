@@ -140,7 +140,7 @@ test-schemas: $(CLOUD_HARNESS) ## The same, checked against the vendors' API doc
 	@scripts/install-packages test schemas
 	@GPUPROV_SCHEMAS='$(abspath $(SCHEMAS))' $(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' clouds
 
-test-integration: all ## Tests against moto, Docker and software RDMA; needs root
+test-integration: all $(CLOUD_HARNESS) ## Tests against moto, Docker and software RDMA; needs root
 	@scripts/install-packages test integration
 	@$(PYTHON) tests/run.py --build $(BUILD) --match '$(T)' integration
 

@@ -1,6 +1,6 @@
 #include "providers/clouds/boot.h"
 
-#define DEVICE_WAIT_S 600
+#define VOLUME_WAIT_S 600
 
 /* By way of a file, so that its #! line chooses the interpreter. */
 static char *script_runner(const char *script)
@@ -61,35 +61,34 @@ char *boot_authorize(const struct cloud_call *call)
         "(umask 077; mkdir -p ~/.ssh; printf '\\n%%s\\n' %s >>~/.ssh/authorized_keys)", key);
 }
 
-static char *device_word(const char *prefix, const char *name, const char *dropped)
-{
-    g_auto(GStrv) pieces = g_strsplit_set(name, dropped ? dropped : "", -1);
-    g_autofree char *kept = g_strjoinv("", pieces);
-    g_autofree char *device = g_strconcat(prefix, kept, NULL);
-
-    return g_shell_quote(device);
-}
-
-char *boot_mounts(const struct cloud_call *call, const char *prefix, const char *dropped)
+/* Until a volume is mounted, its path is sealed, or what is meant for it would go with the node. */
+char *boot_mounts(const struct cloud_call *call, volume_source source, const char *type,
+                  const char *options)
 {
     GString *commands;
+    size_t index = 0;
 
     if (!call->in.offer->volumes)
         return NULL;
     commands = g_string_new(NULL);
-    g_string_printf(
-        commands,
-        "attach() {\n"
-        "    for i in $(seq %d); do [ -e \"$1\" ] || sleep 1; done\n"
-        "    mkdir -p \"$2\" && mount \"$1\" \"$2\" &&\n"
-        "        printf '%%s %%s auto defaults,nofail 0 0\\n' \"$1\" \"$2\" >>/etc/fstab\n"
-        "}",
-        DEVICE_WAIT_S);
+    g_string_printf(commands,
+                    "attach() {\n"
+                    "    [ -d \"$2\" ] || { mkdir -p \"$2\" && chattr +i \"$2\"; }\n"
+                    "    printf '%%s %%s %s %s,nofail 0 0\\n' \"$1\" \"$2\" >>/etc/fstab\n"
+                    "    end=$(($(date +%%s) + %d))\n"
+                    "    until [ -b \"$1\" ] || [ \"$(date +%%s)\" -gt $end ]; do\n"
+                    "        case $1 in /dev/*) ;; *) mount \"$2\" && return ;; esac\n"
+                    "        sleep 1\n"
+                    "    done\n"
+                    "    mount \"$2\"\n"
+                    "}",
+                    type, options, VOLUME_WAIT_S);
     json_object_object_foreach(call->in.offer->volumes, name, value) {
-        g_autofree char *device = device_word(prefix, name, dropped);
+        g_autofree char *device = source(call, name, index++);
+        g_autofree char *word = g_shell_quote(device);
         g_autofree char *path = g_shell_quote(json_object_get_string(value));
 
-        g_string_append_printf(commands, "\nattach %s %s", device, path);
+        g_string_append_printf(commands, "\nattach %s %s", word, path);
     }
     return g_string_free(commands, false);
 }

@@ -19,9 +19,13 @@ char *boot_cloud_config(const struct cloud_call *call, const char *user, const c
 
 /* Commands for `first`: let the cluster's key log in as the user that runs them. */
 char *boot_authorize(const struct cloud_call *call);
+
+/* What /etc/fstab calls the offer's volume of this name and place. The caller frees it. */
+typedef char *(*volume_source)(const struct cloud_call *call, const char *name, size_t index);
+
 /*
- * Commands for `first`: wait for each volume of the offer, and mount it now and at every boot. Its
- * device is the prefix and then its name, less any of the characters in `dropped`. Nothing is ever
- * formatted. NULL if there are no volumes.
+ * Commands for `first`: wait for each volume of the offer, and mount it now and at every boot.
+ * Nothing is ever formatted. NULL if there are no volumes.
  */
-char *boot_mounts(const struct cloud_call *call, const char *prefix, const char *dropped);
+char *boot_mounts(const struct cloud_call *call, volume_source source, const char *type,
+                  const char *options);

@@ -77,8 +77,8 @@ static void rules_read(GPtrArray *rules, json_object *item)
     }
 }
 
-static const struct rest_paging paging = { PAGING_NUMBER, "page", .total = "count",
-                                           .size = "pageSize=100", .full = 100 };
+static const struct rest_paging paging = { PAGING_NUMBER,          "page",      .total = "count",
+                                           .size = "pageSize=100", .full = 100, .exact = true };
 
 static const struct rest_side sides[] = {
     { SIDE_KEY, "/core/keypairs", "keypairs", &paging, .id = "id", .name = "name",

@@ -6,6 +6,7 @@
  */
 #include "providers/clouds/rest/rest.h"
 
+#define SSH_PORT 22
 #define PORT_MAX 65535
 #define MOUNT_PATTERN "^(/home|/lambda/nfs|/data)[/a-zA-Z0-9-]*$"
 
@@ -109,7 +110,7 @@ static bool type_read(struct cloud_call *call, json_object *item, void *unused, 
 
 static bool offers_ask(struct cloud_call *call, struct error *err)
 {
-    REST(call, .path = "/instance-types", .items = "data", .read = type_read);
+    REST(call, .path = "/instance-types", .items = "data", .keyed = true, .read = type_read);
     return true;
 }
 
@@ -131,8 +132,6 @@ static json_object *rules_build(const struct cloud_call *call)
 
 static bool prepare(struct cloud_call *call, struct error *err)
 {
-    const char *key = call->in.public_key;
-    g_autofree char *key_name = rest_side_name(call, SIDE_KEY, key);
     g_autofree char *name = rest_side_name(call, SIDE_FIREWALL, NULL);
     const struct side *ruleset =
         rest_side_need(call, SIDE_FIREWALL, NULL,
@@ -142,9 +141,30 @@ static bool prepare(struct cloud_call *call, struct error *err)
     if (ruleset && !rest_rules_hold(call, ruleset))
         REST(call, .method = "PATCH", .path = "/firewall-rulesets/{}", .parts = { ruleset->id },
              .body = OBJECT({ "rules", rules_build(call) }), .needs = "data");
-    if (!call->in.firewall_only)
-        rest_side_need(call, SIDE_KEY, key,
-                       OBJECT({ "name", TEXT(key_name) }, { "public_key", TEXT(key) }));
+    rest_key_need(call, "public_key");
+    return true;
+}
+
+static bool account_rule_check(struct cloud_call *call, json_object *rule, void *unused,
+                               struct error *err)
+{
+    if (str_equal(json_path_text(rule, "protocol"), "udp") ||
+        !str_equal(json_path_text(rule, "source_network"), RULE_FROM_ANYWHERE) ||
+        json_path_int(rule, "port_range.0") > SSH_PORT ||
+        json_path_int(rule, "port_range.1") < SSH_PORT)
+        return true;
+    return error_set(err, ERR_INVALID,
+                     "the account's global firewall rules open SSH to every address, so `ssh.from` "
+                     "would narrow nothing; remove that rule at Lambda, or leave `from` out");
+}
+
+static bool account_rules_ask(struct cloud_call *call, struct error *err)
+{
+    g_autofree char *open = rule_text("tcp", SSH_PORT, SSH_PORT, RULE_FROM_ANYWHERE);
+
+    if (!g_ptr_array_find_with_equal_func((GPtrArray *)call->in.rules, open, g_str_equal, NULL))
+        REST(call, .path = "/firewall-rulesets/global", .items = "data.rules",
+             .read = account_rule_check);
     return true;
 }
 
@@ -245,7 +265,7 @@ const struct cloud_ops lambda_ops = {
     .stages[CLOUD_LOGIN] = rest_login,
     .stages[CLOUD_OFFERS] = STAGES(rest_volumes_ask, offers_ask, offers_sort),
     .stages[CLOUD_LIST] = rest_list,
-    .stages[CLOUD_PREPARE] = STAGES(rest_sides_list, prepare),
+    .stages[CLOUD_PREPARE] = STAGES(rest_sides_list, prepare, account_rules_ask),
     .stages[CLOUD_CREATE] = STAGES(rest_volumes_ask, create),
     .stages[CLOUD_TAG] = STAGES(tag),
     .stages[CLOUD_DELETE] = STAGES(terminate),

@@ -109,7 +109,8 @@ static bool product_read(struct cloud_call *call, json_object *item, void *unuse
 
 static bool offers_ask(struct cloud_call *call, struct error *err)
 {
-    REST(call, .path = "/gpu-inventory", .items = "gpu_inventory", .read = product_read);
+    REST(call, .path = "/gpu-inventory", .items = "gpu_inventory", .keyed = true,
+         .read = product_read);
     return true;
 }
 
@@ -176,10 +177,7 @@ static bool parts_resolve(struct cloud_call *call, struct error *err)
 
 static bool prepare(struct cloud_call *call, struct error *err)
 {
-    const char *key = call->in.public_key;
-    g_autofree char *name = rest_side_name(call, SIDE_KEY, key);
-
-    rest_side_need(call, SIDE_KEY, key, OBJECT({ "name", TEXT(name) }, { "publicKey", TEXT(key) }));
+    rest_key_need(call, "publicKey");
     return true;
 }
 

@@ -86,7 +86,8 @@ static void instance_read(struct instance *instance, json_object *pod)
     }
 }
 
-static const struct rest_paging by_offset = { PAGING_OFFSET, "offset", .total = "total_count" };
+static const struct rest_paging by_offset = { PAGING_OFFSET, "offset", .total = "total_count",
+                                              .exact = true };
 static const struct rest_paging by_number = { PAGING_NUMBER, "page", .total = "totalCount" };
 
 static const struct rest_side sides[] = {
@@ -215,10 +216,7 @@ static bool offers_ask(struct cloud_call *call, struct error *err)
 
 static bool prepare(struct cloud_call *call, struct error *err)
 {
-    const char *key = call->in.public_key;
-    g_autofree char *name = rest_side_name(call, SIDE_KEY, key);
-
-    rest_side_need(call, SIDE_KEY, key, OBJECT({ "name", TEXT(name) }, { "publicKey", TEXT(key) }));
+    rest_key_need(call, "publicKey");
     return true;
 }
 

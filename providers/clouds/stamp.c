@@ -82,6 +82,14 @@ bool stamp_side_holds(const char *name, const char *content)
     return g_str_has_suffix(name, ending);
 }
 
+bool stamp_names_node(const char *name, json_object *tags)
+{
+    const char *stamp = json_get_string(tags, TAG_STAMP);
+    const char *rank = stamp ? strrchr(stamp, '-') : NULL;
+
+    return !rank || rank - stamp < CONTENT_DIGITS || g_str_has_suffix(name, rank - CONTENT_DIGITS);
+}
+
 json_object *stamp_tags(const struct identity *identity)
 {
     json_object *tags = json_object_new_object();

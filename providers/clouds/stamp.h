@@ -30,6 +30,8 @@ char *stamp_node(const struct identity *identity);
 char *stamp_side(const struct identity *identity, const char *content);
 /* Whether a side's name was made for this content, by whichever owner. */
 bool stamp_side_holds(const char *name, const char *content);
+/* False if the tags were made for a node of another name, by whichever owner. */
+bool stamp_names_node(const char *name, json_object *tags);
 /* The value of STAMP_TAG_PROJECT. */
 char *stamp_project(const char *project);
 /* The part of a stamp that names a cluster. */

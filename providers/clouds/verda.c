@@ -239,38 +239,18 @@ static bool offers_ask(struct cloud_call *call, struct error *err)
     return true;
 }
 
-/* Commands for boot_script(), or NULL. The caller frees them. */
-static char *mounts_build(const struct cloud_call *call)
+static char *volume_export(const struct cloud_call *call, const char *name, size_t index)
 {
-    GString *commands;
-
-    if (!call->in.offer->volumes)
-        return NULL;
-    commands = g_string_new(
-        "attach() {\n"
-        "    mkdir -p \"$2\"\n"
-        "    printf '%s %s nfs nconnect=16,nofail,_netdev 0 0\\n' \"$1\" \"$2\" >>/etc/fstab\n"
-        "    for i in $(seq 60); do mount \"$2\" && return; sleep 5; done\n"
-        "}");
-    json_object_object_foreach(call->in.offer->volumes, name, value) {
-        g_autofree char *export = export_find(rest_volume_find(call, name, call->in.offer->region));
-        g_autofree char *source = g_shell_quote(export);
-        g_autofree char *path = g_shell_quote(json_object_get_string(value));
-
-        g_string_append_printf(commands, "\nattach %s %s", source, path);
-    }
-    return g_string_free(commands, false);
+    return export_find(rest_volume_find(call, name, call->in.offer->region));
 }
 
 static bool prepare(struct cloud_call *call, struct error *err)
 {
-    const char *key = call->in.public_key;
-    g_autofree char *key_name = rest_side_name(call, SIDE_KEY, key);
-    g_autofree char *mounts = mounts_build(call);
+    g_autofree char *mounts = boot_mounts(call, volume_export, "nfs", "nconnect=16,_netdev");
     g_autofree char *script = boot_script(call, mounts);
     g_autofree char *script_name = rest_side_name(call, SIDE_SCRIPT, script);
 
-    rest_side_need(call, SIDE_KEY, key, OBJECT({ "name", TEXT(key_name) }, { "key", TEXT(key) }));
+    rest_key_need(call, "key");
     if (script)
         rest_side_need(call, SIDE_SCRIPT, script,
                        OBJECT({ "name", TEXT(script_name) }, { "script", TEXT(script) }));

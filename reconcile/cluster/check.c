@@ -70,6 +70,9 @@ static void check_limits(struct spec *spec, const struct provider *provider,
         spec_problem(spec, candidate, "volumes",
                      "a volume of provider %s serves one node, and the cluster has %d",
                      provider->name, (int)cluster->nodes);
+    if (cluster->user_data && g_str_has_prefix(cluster->user_data, "#cloud-config"))
+        spec_problem(spec, cluster, "user_data",
+                     "`user_data` is run as a script, not #cloud-config; write it as commands");
     if (cluster->user_data && ops->user_data_max &&
         (int64_t)strlen(cluster->user_data) > ops->user_data_max)
         spec_problem(spec, cluster, "user_data",

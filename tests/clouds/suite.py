@@ -135,6 +135,12 @@ class Suite(CloudTest):
         subprocess.run("./boot", shell=True, cwd=self.user.directory, env=env, timeout=30, check=True)
         self.assertEqual((self.user.directory / "proof").read_text(), AWKWARD + "\n")
 
+    @needs("user_data")
+    def test_cloud_config_is_not_run_as_a_script(self):
+        refusal = self.apply(user_data="#cloud-config\npackages: [git]", status=1)
+        self.assertIn("not #cloud-config", refusal.stderr)
+        self.assertEqual(self.stub.exchanges, [])
+
     def test_a_create_whose_reply_is_lost_is_found(self):
         self.disturb("create", lambda proceed: proceed() and HANG_UP)
         self.apply()
@@ -184,6 +190,16 @@ class Suite(CloudTest):
                 self.disturb("list", lambda proceed: garble(proceed()), times=1000)
                 self.assertIn("could not be read", self.apply("--yes", status=2).stderr)
                 self.assertEqual(self.phases(), ["running"])
+
+    def test_a_listing_of_another_shape_is_never_an_empty_one(self):
+        def hollow(reply):
+            body = reply.body if isinstance(reply.body, dict) else {}
+            lists = [key for key in body if isinstance(body[key], list)]
+            return Reply(200, {**body, **dict.fromkeys(lists, {})} if lists else {"code": 14})
+        self.apply()
+        for how in hollow, lambda reply: Reply(200, {"code": 14, "message": "Unavailable."}):
+            self.disturb("list", lambda proceed: how(proceed()), times=1000)
+            self.assertIn("could not be read", self.user.run("plan", "--detailed-exitcode", status=1).stderr)
 
     def test_errors_have_their_classes(self):
         self.assertTrue(self.errors)

@@ -71,6 +71,17 @@ class Test(suite.Suite):
         machine, = self.stub.machines
         self.assertIn("gpuprov-project", machine.labels)
 
+    def test_a_copy_that_has_a_nodes_labels_is_not_ours(self):
+        self.apply()
+        node, = self.stub.machines
+        copy = self.stub.rent(node.offer, body={**node.body, "name": "experiment"}, labels=node.labels)
+        copy.created -= 60
+        copy.enter("running")
+        self.assertEqual(self.user.actions(), [])
+        self.user.run("destroy", "--yes")
+        self.apply()
+        self.assertEqual(self.phases(), ["gone", "running", "running"])
+
     def test_the_networks_default_rules_open_nothing_and_an_edit_is_undone(self):
         ssh = {"from": ["198.51.100.0/24"]}
         self.apply(ssh=ssh)

@@ -65,6 +65,9 @@ class Lambda(Stub):
 
     def populate(self):
         self.secrets.append(JUPYTER_TOKEN)
+        self.global_rules = [
+            {"protocol": "icmp", "source_network": "0.0.0.0/0", "description": "Ping"},
+            {"protocol": "tcp", "port_range": [22, 22], "source_network": "0.0.0.0/0", "description": "SSH"}]
 
     def credentials(self, home):
         return {"LAMBDA_API_KEY": SECRET}
@@ -81,9 +84,10 @@ class Lambda(Stub):
         return error(503, "provider/internal-unavailable")
 
     def admits(self, machine, port, source):
+        own = [rule for ruleset in machine.rulesets for rule in self.side("ruleset")[ruleset]["rules"]]
         return any(rule["source_network"] == source and rule["protocol"] in ("tcp", "all")
                    and rule["port_range"][0] <= port <= rule["port_range"][1]
-                   for ruleset in machine.rulesets for rule in self.side("ruleset")[ruleset]["rules"])
+                   for rule in own + self.global_rules)
 
     def describe(self, machine):
         addresses = {"ip": machine.address, "private_ip": machine.private_address}
@@ -169,6 +173,10 @@ class Lambda(Stub):
     def rulesets(self, request):
         return {"data": list(self.side("ruleset").values())}
 
+    @route("GET", "/firewall-rulesets/global")
+    def global_ruleset(self, request):
+        return {"data": {"id": "global", "name": "Global rules", "rules": self.global_rules}}
+
     @route("POST", "/firewall-rulesets")
     def add_ruleset(self, request):
         body = request.json
@@ -225,6 +233,14 @@ class Test(suite.Suite):
         first, second = self.stub.machines
         self.assertTrue(self.stub.admits(first, 29500, f"{second.private_address}/32"))
         self.assertGreaterEqual(second.created - first.created, 12)
+
+    def test_ssh_from_is_refused_while_the_account_opens_ssh_to_all(self):
+        ssh = {"from": ["198.51.100.0/24"]}
+        self.assertIn("global firewall rules", self.apply(ssh=ssh, status=2).stderr)
+        self.assertEqual((self.stub.machines, self.stub.leftovers()), ([], []))
+        self.stub.global_rules.pop()
+        self.apply(ssh=ssh)
+        self.assertFalse(self.stub.admits(self.stub.machines[0], 22, "0.0.0.0/0"))
 
     def test_a_key_that_the_account_has_is_used_and_kept(self):
         path = self.user.directory / "key"

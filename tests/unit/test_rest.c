@@ -138,20 +138,24 @@ static void test_each_style_of_paging(void)
     ASSERT_INT(ASK(REPLIES("200 {}"), .items = "d"), ERR_TRANSIENT);
 }
 
-static bool is_pending(json_object *reply)
+static void test_a_list_that_shrinks_or_ends_early_is_read_again(void)
 {
-    return !json_get_bool(reply, "done");
+    static const struct rest_paging paging = { PAGING_OFFSET, "from", .total = "n", .exact = true };
+
+    ASK(REPLIES("200 {'d':[1,2],'n':4}", "200 {'d':[4],'n':3}", "200 {'d':[2,3],'n':3}",
+                "200 {'d':[4],'n':3}"),
+        .items = "d", .paging = &paging);
+    ASSERT_TEXT(vendor.read, "[2,3,4]");
+    ASSERT_INT(ASK(REPLIES("200 {'d':[],'n':3}"), .items = "d", .paging = &paging), ERR_TRANSIENT);
+    ASSERT_INT(ASK(REPLIES("200 {'d':[1],'n':3}"), .items = "d", .paging = &paging), ERR_TRANSIENT);
 }
 
-static void test_bare_words_and_operations(void)
+static void test_bare_words(void)
 {
     ASK(REPLIES("202 <html>", "202 id-1\n"), .needs = "", .bare = true);
     ASSERT_TEXT(vendor.read, "[\"id-1\"]");
     ASK(REPLIES("202 'id-2'"), .needs = "", .bare = true);
     ASSERT_TEXT(vendor.read, "[\"id-2\"]");
-    ASK(REPLIES("200 {'n':1}", "200 {'n':2,'done':true}"), .needs = "n", .pending = is_pending);
-    ASSERT_TEXT(vendor.read, "[2]");
-    ASSERT_INT(ASK(REPLIES("200 {'n':1}"), .needs = "n", .pending = is_pending), ERR_TRANSIENT);
 }
 
 static void test_errors(void)
@@ -316,7 +320,8 @@ static void test_every_vendors_spelling_of_a_gpu(void)
 const struct test tests[] = {
     { TEST(test_paths_are_escaped) },
     { TEST(test_each_style_of_paging) },
-    { TEST(test_bare_words_and_operations) },
+    { TEST(test_a_list_that_shrinks_or_ends_early_is_read_again) },
+    { TEST(test_bare_words) },
     { TEST(test_errors) },
     { TEST(test_after_a_create_no_failure_says_that_nothing_was_made) },
     { TEST(test_oauth) },

@@ -59,9 +59,17 @@ char *aws_volumes_tag(const struct cloud_call *call)
     return g_string_free(ids, false);
 }
 
+static char *volume_device(const struct cloud_call *call, const char *id, size_t index)
+{
+    GString *device = g_string_new(id);
+
+    g_string_replace(device, "-", "", 0);
+    return g_string_free(g_string_prepend(device, DEVICE_PREFIX), false);
+}
+
 char *aws_volumes_mounts(const struct cloud_call *call)
 {
-    return boot_mounts(call, DEVICE_PREFIX, "-");
+    return boot_mounts(call, volume_device, "auto", "defaults");
 }
 
 static char **volumes_wanted(json_object *tags)

@@ -47,8 +47,10 @@ static void instance_read(struct instance *instance, json_object *item)
         instance->state = INSTANCE_BOOTING;
 }
 
-static const struct rest_paging paging = { PAGING_NUMBER, "page", .next = "links.pages.next",
-                                           .size = "per_page=200" };
+static const struct rest_paging paging = {
+    PAGING_NUMBER,          "page",       .next = "links.pages.next", .total = "meta.total",
+    .size = "per_page=200", .exact = true
+};
 
 static const struct rest_side sides[] = {
     { SIDE_KEY, "/account/keys", "ssh_keys", &paging, .id = "id", .name = "name",
@@ -164,12 +166,7 @@ static bool gpu_droplets_list(struct cloud_call *call, struct error *err)
 
 static bool key_need(struct cloud_call *call, struct error *err)
 {
-    const char *key = call->in.public_key;
-    g_autofree char *name = rest_side_name(call, SIDE_KEY, key);
-
-    if (!call->in.firewall_only)
-        rest_side_need(call, SIDE_KEY, key,
-                       OBJECT({ "name", TEXT(name) }, { "public_key", TEXT(key) }));
+    rest_key_need(call, "public_key");
     return true;
 }
 
@@ -193,22 +190,12 @@ static const char *image_choose(const struct offer *offer)
     return offer->gpu_count > 1 ? "gpu-h100x8-base" : "gpu-h100x1-base";
 }
 
-/* A device is named for its volume, which the spec may give by id. The caller frees the result. */
-static char *mounts_build(const struct cloud_call *call)
+/* A device is named for its volume, which the spec may give by id. */
+static char *volume_device(const struct cloud_call *call, const char *key, size_t index)
 {
-    g_autoptr(json_object) by_name = json_object_new_object();
-    struct offer offer = *call->in.offer;
-    struct cloud_call named = { .in.offer = &offer };
+    const char *name = json_path_text(rest_volume_find(call, key, call->in.offer->region), "name");
 
-    if (!offer.volumes)
-        return NULL;
-    json_object_object_foreach(offer.volumes, key, path) {
-        const char *name = json_path_text(rest_volume_find(call, key, offer.region), "name");
-
-        json_set(by_name, name ? name : key, json_object_get(path));
-    }
-    offer.volumes = by_name;
-    return boot_mounts(&named, DEVICE_PREFIX, NULL);
+    return g_strconcat(DEVICE_PREFIX, name ? name : key, NULL);
 }
 
 /* No list of GPU Droplets can be filtered by the project's tag, and no run could delete it. */
@@ -222,7 +209,7 @@ static bool create(struct cloud_call *call, struct error *err)
 {
     const struct offer *offer = call->in.offer;
     g_autofree char *name = stamp_node(call->in.identity);
-    g_autofree char *mounts = mounts_build(call);
+    g_autofree char *mounts = boot_mounts(call, volume_device, "auto", "defaults");
     g_autofree char *script = boot_script(call, mounts);
     g_autofree char *fence =
         digitalocean_firewall_tag(call, rest_prepared(call, SIDE_FIREWALL, "name"));

@@ -92,9 +92,7 @@ static bool container_read(struct cloud_call *call, json_object *item, void *unu
 {
     const char *stamp = json_path_text(item, "Labels." DOCKER_LABEL_STAMP);
     g_autofree char *own = g_strconcat("/", stamp, NULL);
-    bool ours = call->in.ids && json_path_text(item, "Id") &&
-                g_ptr_array_find_with_equal_func((GPtrArray *)call->in.ids,
-                                                 json_path_text(item, "Id"), g_str_equal, NULL);
+    bool ours = rest_is_recorded(call, json_path_text(item, "Id"));
 
     EACH_JSON(name, json_get(item, "Names"))
         ours |= str_equal(json_object_get_string(name), own);

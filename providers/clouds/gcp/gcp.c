@@ -119,10 +119,21 @@ static bool page_check(struct cloud_call *call, json_object *page, void *unused,
     return json_get(page, "kind") || error_set(err, ERR_TRANSIENT, "the reply is not a listing");
 }
 
+/* A machine image, or "create similar", hands a node's labels on to one that is not ours. */
+static bool item_read(struct cloud_call *call, json_object *item, void *unused, struct error *err)
+{
+    const char *name = json_path_text(item, "name");
+
+    if (name && !stamp_names_node(name, json_get(item, "labels")) &&
+        !rest_is_recorded(call, json_path_text(item, "id")))
+        return true;
+    return rest_instance_read(call, item, NULL, err);
+}
+
 static void instances_ask(struct cloud_call *call, const char *path)
 {
     REST(call, .path = path, .items = "items", .within = "instances", .paging = &gcp_paging,
-         .check = page_check, .read = rest_instance_read);
+         .check = page_check, .read = item_read);
 }
 
 static bool list_labelled(struct cloud_call *call, struct error *err)
@@ -190,9 +201,14 @@ static json_object *interfaces_build(const struct cloud_call *call)
     return all;
 }
 
+static char *volume_device(const struct cloud_call *call, const char *name, size_t index)
+{
+    return g_strconcat("/dev/disk/by-id/google-", name, NULL);
+}
+
 static json_object *metadata_build(const struct cloud_call *call)
 {
-    g_autofree char *mounts = boot_mounts(call, "/dev/disk/by-id/google-", NULL);
+    g_autofree char *mounts = boot_mounts(call, volume_device, "auto", "defaults");
     g_autofree char *script = boot_script(call, mounts);
 
     return OBJECT(

@@ -210,31 +210,26 @@ static json_object *interface_build(const struct cloud_call *call)
                     LIST(OBJECT({ "id", TEXT(rest_prepared(call, SIDE_FIREWALL, "id")) })) });
 }
 
-/* Adds the file systems to the spec, and to `commands` what mounts them. */
-static bool volumes_add(const struct cloud_call *call, json_object *spec, GString *commands,
-                        struct error *err)
+static char *volume_tag(const struct cloud_call *call, const char *name, size_t index)
+{
+    return g_strdup_printf("volume%zu", index);
+}
+
+static bool volumes_add(const struct cloud_call *call, json_object *spec, struct error *err)
 {
     json_object *list = json_object_new_array();
 
     json_set(spec, "filesystems", list);
-    g_string_append(
-        commands,
-        "attach() {\n"
-        "    mkdir -p \"$2\" && mount -t virtiofs \"$1\" \"$2\" &&\n"
-        "        printf '%s %s virtiofs defaults,nofail 0 0\\n' \"$1\" \"$2\" >>/etc/fstab\n"
-        "}");
-    json_object_object_foreach(call->in.offer->volumes, name, value) {
+    json_object_object_foreach(call->in.offer->volumes, name, path) {
         const char *id = json_path_text(nebius_find(call, "volumes", name, NULL), "metadata.id");
-        g_autofree char *mount_tag = g_strdup_printf("volume%zu", json_length(list));
-        g_autofree char *path = g_shell_quote(json_object_get_string(value));
+        g_autofree char *mount_tag = volume_tag(call, name, json_length(list));
 
-        if (!id)
+        if (path && !id)
             return error_set(err, ERR_UNAVAILABLE, "%s has no file system %s",
                              call->in.offer->region, name);
         json_object_array_add(list, OBJECT({ "attachMode", TEXT("READ_WRITE") },
                                            { "mountTag", TEXT(mount_tag) },
                                            { "existingFilesystem", OBJECT({ "id", TEXT(id) }) }));
-        g_string_append_printf(commands, "\nattach '%s' %s", mount_tag, path);
     }
     return true;
 }
@@ -260,13 +255,13 @@ static bool create(struct cloud_call *call, struct error *err)
 {
     const struct offer *offer = call->in.offer;
     g_autoptr(json_object) spec = nebius_resources(offer);
-    g_autoptr(GString) mounts = g_string_new(NULL);
+    g_autofree char *mounts = boot_mounts(call, volume_tag, "virtiofs", "defaults");
     g_autofree char *name = stamp_node(call->in.identity);
     g_autofree char *config = NULL;
 
-    if (offer->volumes && !volumes_add(call, spec, mounts, err))
+    if (offer->volumes && !volumes_add(call, spec, err))
         return false;
-    config = boot_cloud_config(call, USER, mounts->len ? mounts->str : NULL);
+    config = boot_cloud_config(call, USER, mounts);
     json_set_string(spec, "cloudInitUserData", config);
     json_set_string(spec, "serviceAccountId", offer->instance_profile);
     json_set(spec, "bootDisk", disk_build(call, name));

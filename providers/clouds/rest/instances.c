@@ -69,9 +69,9 @@ static void output_put(struct cloud_call *call, struct instance *instance)
     g_ptr_array_add(instances, instance);
 }
 
-static bool id_is_recorded(const struct cloud_call *call, const char *id)
+bool rest_is_recorded(const struct cloud_call *call, const char *id)
 {
-    return call->in.ids &&
+    return id && call->in.ids &&
            g_ptr_array_find_with_equal_func((GPtrArray *)call->in.ids, id, g_str_equal, NULL);
 }
 
@@ -87,7 +87,7 @@ bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused
     instance->id = g_strdup(id);
     instance->tags = table->tags ? tags_read(json_path(item, table->tags)) : NULL;
     if (!stamp_read(call, id, name, instance->tags, &instance->identity) &&
-        !id_is_recorded(call, id)) {
+        !rest_is_recorded(call, id)) {
         instance_free(instance);
         return true;
     }
@@ -105,14 +105,6 @@ bool rest_list_instances(struct cloud_call *call, struct error *err)
     return true;
 }
 
-/* Some vendors answer for one that is gone with a null. */
-static bool one_read(struct cloud_call *call, json_object *reply, void *unused, struct error *err)
-{
-    json_object *item = json_path(reply, rest_api(call)->instances.one_item);
-
-    return !item || rest_instance_read(call, item, NULL, err);
-}
-
 /* The list has shown the URL to be right, so a 404 that cannot be read is asked for again. */
 static const struct error_rule one_errors[] = {
     { .status = 404, .code = "?*", .kind = ERR_GONE },
@@ -123,8 +115,10 @@ static const struct error_rule one_errors[] = {
 
 static void one_ask(struct cloud_call *call, const char *id)
 {
-    REST(call, .path = rest_api(call)->instances.one_path, .parts = { id }, .needs = "",
-         .read = one_read, .errors = one_errors, .tolerate = TOLERATE(ERR_GONE));
+    const struct rest_instances *table = &rest_api(call)->instances;
+
+    REST(call, .path = table->one_path, .parts = { id }, .needs = table->one_item,
+         .read = rest_instance_read, .errors = one_errors, .tolerate = TOLERATE(ERR_GONE));
 }
 
 /* As a side that is attached to it, which is compared with the spec and never deleted. */

@@ -16,7 +16,7 @@ struct sending {
     char *body;
     json_object *items;
     json_object *last_page;
-    int64_t pages;
+    int64_t pages, total;
     const struct rest_operations *operations; /* if it is answered with one */
     bool polling;
 };
@@ -228,15 +228,42 @@ static bool reply_lacks(const char *path, struct error *err)
                      *path ? path : "its content");
 }
 
-/* A list that is refused is read again from its first page. */
-static bool list_deliver(struct cloud_call *call, struct sending *sending, struct error *err)
+/*
+ * When an item leaves a page that has been read, another slips onto it unseen. A total that equals
+ * the page's length may count that page alone.
+ */
+static bool pages_agree(struct sending *sending, json_object *reply, json_object *page)
 {
-    const struct rest_request *request = &sending->request;
-    g_autoptr(json_object) items = sending->items;
+    const struct rest_paging *paging = sending->request.paging;
+    int64_t before = sending->total, length = (int64_t)json_length(page);
+
+    if (!paging || !paging->exact || !json_path(reply, paging->total))
+        return true;
+    sending->total = json_path_int(reply, paging->total);
+    if (paging->full && sending->total == length)
+        return true;
+    return sending->total >= before &&
+           (length || (int64_t)json_length(sending->items) >= sending->total);
+}
+
+/* Gives what has been read, which the caller puts. A repeat then begins at the first page. */
+static json_object *list_take(struct sending *sending, struct cloud_reply *reply)
+{
+    json_object *items = sending->items;
 
     sending->items = json_object_new_array();
-    sending->pages = 0;
+    sending->pages = sending->total = 0;
     g_clear_pointer(&sending->last_page, json_release);
+    reply->restart = true;
+    return items;
+}
+
+static bool list_deliver(struct cloud_call *call, struct sending *sending,
+                         struct cloud_reply *reply, struct error *err)
+{
+    const struct rest_request *request = &sending->request;
+    g_autoptr(json_object) items = list_take(sending, reply);
+
     EACH_JSON(item, items) {
         if (!request->within && !request->read(call, item, request->arg, err))
             return false;
@@ -247,19 +274,30 @@ static bool list_deliver(struct cloud_call *call, struct sending *sending, struc
     return !request->listed || request->listed(call, request->arg, err);
 }
 
+static bool list_is_omitted(const struct rest_api *api, json_object *reply)
+{
+    return api->omits_empty && json_object_is_type(reply, json_type_object) &&
+           !first_text(reply, api->error_code, G_N_ELEMENTS(api->error_code));
+}
+
 static bool page_read(struct cloud_call *call, struct sending *sending, json_object *value,
                       struct cloud_reply *reply, struct error *err)
 {
     const struct rest_request *request = &sending->request;
     json_object *page = json_path(value, request->items);
-    bool is_map = *request->items && json_object_is_type(page, json_type_object);
+    bool is_map =
+        (request->keyed || request->within) && json_object_is_type(page, json_type_object);
 
     if (!is_map && !json_object_is_type(page, json_type_array) &&
-        !(value && !page && rest_api(call)->omits_empty))
+        (page || !list_is_omitted(rest_api(call), value)))
         return reply_lacks(request->items, err);
     /* A vendor that ignores the page's number gives the same again. */
     if (sending->last_page && json_object_equal(page, sending->last_page))
         page = NULL;
+    if (!pages_agree(sending, value, page)) {
+        json_object_put(list_take(sending, reply));
+        return error_set(err, ERR_TRANSIENT, "the list changed while its pages were read");
+    }
     for (size_t i = 0; i < json_length(page); i++)
         if (json_at(page, i))
             json_object_array_add(sending->items, json_object_get(json_at(page, i)));
@@ -269,8 +307,7 @@ static bool page_read(struct cloud_call *call, struct sending *sending, json_obj
                 json_object_array_add(sending->items, json_object_get(member));
     }
     reply->next_page = page_next(sending, value, page);
-    reply->restart = !reply->next_page;
-    return reply->next_page || list_deliver(call, sending, err);
+    return reply->next_page || list_deliver(call, sending, reply, err);
 }
 
 static void polling_begin(struct sending *sending, const char *id)
@@ -340,10 +377,6 @@ static bool sending_parse(struct cloud_call *call, struct cloud_reply *reply, st
         return page_read(call, sending, value, reply, err);
     if (request->needs && !json_path(value, request->needs))
         return reply_lacks(request->needs, err);
-    if (request->pending && request->pending(value)) {
-        reply->again_ms = POLL_MS;
-        return true;
-    }
     return !request->read ||
            request->read(call, request->needs ? json_path(value, request->needs) : value,
                          request->arg, err);

@@ -67,6 +67,7 @@ struct rest_paging {
     const char *total;
     const char *size; /* added to every query, as in "per_page=200" */
     size_t full;      /* optional: a page this long is not the last, whatever `total` says */
+    bool exact;       /* no item may be missed, so the pages must agree with `total` */
 };
 
 typedef bool (*rest_reader)(struct cloud_call *call, json_object *value, void *arg,
@@ -85,13 +86,13 @@ struct rest_request {
     bool immediate;       /* not a GET, and yet its reply is no operation */
 
     /* With neither `items` nor `needs`, any 2xx reply will do, and `read` may get NULL. */
-    const char *items;  /* a list or a map that the reply must hold; `read` gets each member */
+    const char *items;  /* a list that the reply must hold; `read` gets each member */
+    bool keyed;         /* it is a map instead, as it may also be with `within` */
     const char *within; /* the members are groups, and `read` gets those of this list in each */
     const struct rest_paging *paging;
     const char *needs; /* a value that the reply must hold; `read` gets it */
     bool bare;         /* the reply may be one word that is not JSON, which is read as a string */
     bool raw;          /* a 2xx reply is read as one string, whatever it holds */
-    bool (*pending)(json_object *reply); /* while it is true, the request is sent again */
     rest_reader check; /* gets each whole reply or page first, and may refuse it */
     rest_reader read;
     bool (*listed)(struct cloud_call *call, void *arg, struct error *err); /* after the last item */
@@ -210,6 +211,8 @@ extern const cloud_stage rest_list[];
 bool rest_list_instances(struct cloud_call *call, struct error *err);
 bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused,
                         struct error *err);
+/* Whether the journal has this instance. The id may be NULL. */
+bool rest_is_recorded(const struct cloud_call *call, const char *id);
 /* Whether the listing has had this instance so far. */
 bool rest_has_listed(const struct cloud_call *call, const char *id);
 /* The last stage. It also asks for the sides, and names the account. */
@@ -257,6 +260,8 @@ char *rest_side_name(const struct cloud_call *call, enum side_kind kind, const c
  */
 const struct side *rest_side_need(struct cloud_call *call, enum side_kind kind, const char *content,
                                   json_object *body);
+/* The same for the cluster's key, where the body is its name and this member. */
+void rest_key_need(struct cloud_call *call, const char *member);
 /* The "id" or the "name" of a side that was needed, in create or a later stage of prepare. */
 const char *rest_prepared(const struct cloud_call *call, enum side_kind kind, const char *member);
 /* Whether a firewall lets in exactly the call's rules. */

@@ -221,6 +221,15 @@ const struct side *rest_side_need(struct cloud_call *call, enum side_kind kind, 
     return NULL;
 }
 
+void rest_key_need(struct cloud_call *call, const char *member)
+{
+    const char *key = call->in.public_key;
+    g_autofree char *name = rest_side_name(call, SIDE_KEY, key);
+
+    if (!call->in.firewall_only)
+        rest_side_need(call, SIDE_KEY, key, OBJECT({ "name", TEXT(name) }, { member, TEXT(key) }));
+}
+
 bool rest_rules_hold(const struct cloud_call *call, const struct side *firewall)
 {
     g_autoptr(json_object) has = json_from_strings(firewall->rules);
