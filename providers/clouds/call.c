@@ -165,7 +165,9 @@ static enum error_kind kind_by_status(long status)
 bool cloud_refusal(const struct cloud_ops *ops, const struct error_rule *own, long status,
                    const char *code, const char *message, struct error *err)
 {
-    enum error_kind kind = kind_by_rules(own, status, code, message);
+    /* Whatever a gateway says, it does not know what was done behind it. */
+    enum error_kind kind =
+        status == 502 || status == 504 ? ERR_TRANSIENT : kind_by_rules(own, status, code, message);
 
     if (!kind)
         kind = kind_by_rules(ops->errors, status, code, message);

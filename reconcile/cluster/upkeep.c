@@ -198,11 +198,13 @@ static void rule_add_address(GHashTable *rules, const char *protocol, int64_t fi
         rule_add(rules, protocol, first, last, range);
 }
 
+/* A stopped node's address may go to a stranger, which matters only to a node that runs. */
 static void rule_add_node(GHashTable *rules, const char *protocol, int64_t first, int64_t last,
-                          const struct node *node)
+                          const struct node *other, const struct node *node)
 {
-    if (node_is_member(node))
-        rule_add_address(rules, protocol, first, last, node->access.public_address);
+    if (node_is_member(other) &&
+        (node_state(other) != NODE_PARKED || node_state(node) == NODE_PARKED))
+        rule_add_address(rules, protocol, first, last, other->access.public_address);
 }
 
 /* What RULE_FROM_CLUSTER or RULE_FROM_PROJECT means in the node's region. */
@@ -216,7 +218,7 @@ static void rule_spell_out(GHashTable *rules, const struct rule *rule, const str
         if ((other->cluster == node->cluster) != of_cluster || !node_is_member(other) ||
             !nodes_are_neighbours(other, node))
             continue;
-        rule_add_node(rules, rule->protocol, rule->first, rule->last, other);
+        rule_add_node(rules, rule->protocol, rule->first, rule->last, other, node);
         rule_add_address(rules, rule->protocol, rule->first, rule->last,
                          other->access.private_address);
     }
@@ -252,7 +254,7 @@ static void rules_add_port(GHashTable *rules, const struct node *node, const str
 
         EACH(const struct node, other, all_near ? NULL : place->nodes)
             if (other->cluster != node->cluster && node_is_distant(other, node))
-                rule_add_node(rules, protocol, port->first, port->last, other);
+                rule_add_node(rules, protocol, port->first, port->last, other, node);
     }
 }
 
@@ -278,7 +280,7 @@ GPtrArray *firewall_rules(const struct node *node)
     rules_add_openings(rules, node);
     EACH(const struct node, other, cluster->nodes)
         if (settings->placement == PLACEMENT_ANYWHERE && node_is_distant(other, node))
-            rule_add_node(rules, "all", 0, 0, other);
+            rule_add_node(rules, "all", 0, 0, other, node);
     EACH(const char, range, settings->ssh->from)
         rule_add(rules, "tcp", SSH_PORT, SSH_PORT, range);
     EACH(const struct port_spec, port, settings->ports)

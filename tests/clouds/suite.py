@@ -204,7 +204,8 @@ class Suite(CloudTest):
     def test_errors_have_their_classes(self):
         self.assertTrue(self.errors)
         self.declare()
-        for reply, kind in [*self.errors, (self.stub.broken(), "outcome_unknown")]:
+        doubts = self.stub.broken(), Reply(504, self.errors[0][0].body)  # A gateway cannot know the outcome.
+        for reply, kind in [*self.errors, *((doubt, "outcome_unknown") for doubt in doubts)]:
             with self.subTest(reply=reply):
                 def refuse(request, proceed):
                     if request.role == "create":

@@ -1,5 +1,6 @@
 """Nebius AI Cloud."""
 import base64
+import json
 import re
 
 from tests.clouds import suite, tokens
@@ -108,6 +109,16 @@ class Test(suite.Suite):
         self.apply(nodes=2, subnet=f"vpcsubnet-{NORTH}-lab")
         self.assertEqual((self.user.actions(), self.phases()), ([], ["gone"] * 2 + ["running"] * 2))
         self.destroy()
+
+    def test_the_address_that_a_stopped_node_gave_up_is_shut_out(self):
+        for state in "running", "stopped", "running":
+            self.declare(state=state)
+            spec = json.loads((self.user.directory / "gpuprov.yaml").read_text())
+            spec["clusters"]["serve"] = {**spec["clusters"]["train"], "state": "running", "ports": [8080]}
+            self.user.write(json.dumps(spec))
+            self.user.run("apply")
+            serve, train = sorted(self.stub.machines, key=lambda machine: machine.name)
+            self.assertEqual(self.stub.admits(serve, 8080, f"{train.address}/32"), state == "running")
 
     def test_offers_do_without_prices_and_advice(self):
         self.stub.intercept = lambda request, proceed: (

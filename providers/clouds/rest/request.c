@@ -215,7 +215,7 @@ static char *page_next(struct sending *sending, json_object *reply, json_object 
     json_object_put(sending->last_page);
     sending->last_page = json_object_get(page);
     if (!json_length(page) || (paging->next && !json_path(reply, paging->next)) ||
-        (json_path(reply, paging->total) && json_length(page) != paging->full &&
+        (!paging->next && json_path(reply, paging->total) && json_length(page) != paging->full &&
          count >= json_path_int(reply, paging->total)))
         return NULL;
     return g_strdup_printf("%" G_GINT64_FORMAT,
@@ -243,7 +243,7 @@ static bool pages_agree(struct sending *sending, json_object *reply, json_object
     if (paging->full && sending->total == length)
         return true;
     return sending->total >= before &&
-           (length || (int64_t)json_length(sending->items) >= sending->total);
+           (length || paging->next || (int64_t)json_length(sending->items) >= sending->total);
 }
 
 /* Gives what has been read, which the caller puts. A repeat then begins at the first page. */

@@ -58,8 +58,7 @@ enum paging_style {
     PAGING_OFFSET, /* it counts items from 0 */
 };
 
-/* Counting ends where `next` is missing or `total` is reached, and at the latest on an empty page.
- */
+/* Counting ends where `next` is missing, or with no `next` at `total`, or else on an empty page. */
 struct rest_paging {
     enum paging_style style;
     const char *parameter;
