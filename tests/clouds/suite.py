@@ -209,7 +209,8 @@ class Suite(CloudTest):
             with self.subTest(reply=reply):
                 def refuse(request, proceed):
                     if request.role == "create":
-                        self.stub.exchanges.append((request, reply.status, reply.data))
+                        if reply.status != 504:  # It is not the vendor's, so no schema lists it.
+                            self.stub.exchanges.append((request, reply.status, reply.data))
                         self.user.process.terminate()
                         return reply
                     return proceed()
