@@ -182,6 +182,12 @@ enum cloud_feature {
     CLOUD_PUBLISHES_PORTS = 1 << 22,
     /* Its offers repeat the GPUs that were asked for, so only the node can tell what they are. */
     CLOUD_GPUS_UNTOLD = 1 << 23,
+    /*
+     * Nodes with a fabric come as a whole. One create has all of a cluster's ranks, whatever
+     * batch_max is. While the whole exists, each rank is listed under its member_id(), and is never
+     * gone. A delete has one member as its target, and ends them all.
+     */
+    CLOUD_FABRIC_WHOLE = 1 << 24,
 };
 
 struct cloud_ops {

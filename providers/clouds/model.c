@@ -1,6 +1,7 @@
 #include "providers/clouds/model.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "spec/gpu_catalogue.h"
 
@@ -116,6 +117,18 @@ void offer_set_gpus(struct offer *offer, const char *spelling, int64_t count, in
     offer->gpu_memory_mib = memory_mib;
     offer->gpu = gpu_identify(spelling, &offer->gpu_memory_mib);
     offer->gpu_count = count;
+}
+
+char *member_id(const char *whole, int64_t rank)
+{
+    return g_strdup_printf("%s/%" G_GINT64_FORMAT, whole, rank);
+}
+
+char *member_whole(const char *id)
+{
+    const char *slash = id ? strrchr(id, '/') : NULL;
+
+    return slash ? g_strndup(id, slash - id) : NULL;
 }
 
 void instance_free(void *pointer)

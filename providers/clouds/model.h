@@ -112,6 +112,9 @@ struct instance {
 };
 
 void instance_free(void *pointer);
+/* CLOUD_FABRIC_WHOLE: a member's id, and its whole's, or NULL if it is none. The caller frees. */
+char *member_id(const char *whole, int64_t rank);
+char *member_whole(const char *id);
 
 static inline bool instance_has_failed(const struct instance *instance)
 {

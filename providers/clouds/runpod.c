@@ -4,9 +4,10 @@
  * 1. A pod is known by its name alone, since changing its variables would restart it.
  * 2. Every start wipes the container, so its host key and work directory are on the pod's own
  *    disk. The agent's state is not, so `setup` runs again.
- * 3. A listing holds each pod's variables, so no part of one is stored or shown.
+ * 3. With `fabric`, the pods are those of one cluster, which runpod_cluster.c lists.
+ * 4. A listing holds each pod's variables, so no part of one is stored or shown.
  */
-#include "providers/clouds/rest/rest.h"
+#include "providers/clouds/runpod_cluster.h"
 
 #define USUAL_IMAGE "runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404"
 #define USUAL_DISK_GB 100
@@ -16,6 +17,7 @@
 #define HOURS_IN_MONTH 730
 #define GPUS_MAX 16
 #define SSH_PORT 22
+#define FABRIC_INTERFACE "ens1"
 
 struct settings {
     struct provider_spec provider;
@@ -40,7 +42,8 @@ static const char start_script[] =
     "install -d /run/sshd; "
     "(umask 077; cat \"$kept/.host_key\" >~/.ssh/host_key); "
     "\"$(sshd)\" -h ~/.ssh/host_key -o PasswordAuthentication=no "
-    "-o \"SetEnv \\\"PATH=$PATH\\\" \\\"LD_LIBRARY_PATH=$LD_LIBRARY_PATH\\\"\"";
+    "-o \"SetEnv \\\"PATH=$PATH\\\" \\\"LD_LIBRARY_PATH=$LD_LIBRARY_PATH\\\""
+    "${GPUPROV_FABRIC:+ NCCL_SOCKET_IFNAME=$GPUPROV_FABRIC}\"";
 
 /* A 400 has no code, and may also mean a broken rule. The vendor says to try the next offer. */
 static const struct error_rule create_errors[] = {
@@ -64,14 +67,30 @@ static const struct state_name states[] = {
     { 0 },
 };
 
+static bool uses_fabric(const struct cloud_call *call)
+{
+    return call->in.offer ? call->in.identity->fabric : call->in.candidate->fabric == FABRIC_RDMA;
+}
+
 static bool uses_global_network(const struct cloud_call *call)
 {
-    return ((const struct settings *)call->provider->spec)->global_network;
+    return ((const struct settings *)call->provider->spec)->global_network && !uses_fabric(call);
 }
 
 static char *type_name_of(const char *gpu, int64_t count)
 {
     return gpu ? g_strdup_printf("%dx %s", (int)count, gpu) : NULL;
+}
+
+/* It bills with its cluster, and is not started or deleted alone. */
+static void member_read(struct instance *instance, json_object *member)
+{
+    instance->identity.fabric = true;
+    str_set(&instance->access.private_address, json_path_text(member, "cluster.ip"));
+    if (instance->state > INSTANCE_RUNNING)
+        instance->state = INSTANCE_FAILED;
+    else if (!instance->access.private_address)
+        instance->state = INSTANCE_BOOTING;
 }
 
 static void instance_read(struct instance *instance, json_object *pod)
@@ -89,6 +108,8 @@ static void instance_read(struct instance *instance, json_object *pod)
     instance->access.private_port = SSH_PORT;
     if (user)
         str_set(&instance->access.user, user);
+    if (json_get(pod, "cluster"))
+        member_read(instance, pod);
     if (instance->state == INSTANCE_RUNNING && !instance->access.port)
         instance->state = INSTANCE_BOOTING;
 }
@@ -144,6 +165,7 @@ static bool gpu_read(struct cloud_call *call, json_object *gpu, void *count, str
         .gpu_count = GPOINTER_TO_INT(count),
         .gpu_memory_mib = CLAMP(json_path_int(gpu, "memory"), 0, G_MAXINT32) * 1024,
         .price_microusd = each == PRICE_UNKNOWN ? each : each * GPOINTER_TO_INT(count),
+        .price_estimated = uses_fabric(call), /* The catalogue prices single pods. */
         .stock = STOCK_NO,
     };
     g_autofree char *type = type_name_of(offer.gpu, offer.gpu_count);
@@ -185,9 +207,9 @@ static bool offers_ask(struct cloud_call *call, struct error *err)
 
         if (count_is_wanted(call->in.candidate, count))
             REST(call,
-                 .path = "/catalog/gpus?include=AVAILABILITY&product=POD&cloud=SECURE&count={}",
-                 .parts = { text }, .items = "gpus", .read = gpu_read,
-                 .arg = GINT_TO_POINTER(count));
+                 .path = "/catalog/gpus?include=AVAILABILITY&product={}&cloud=SECURE&count={}",
+                 .parts = { uses_fabric(call) ? "CLUSTER" : "POD", text }, .items = "gpus",
+                 .read = gpu_read, .arg = GINT_TO_POINTER(count));
     }
     return true;
 }
@@ -215,28 +237,47 @@ static json_object *env_build(const struct cloud_call *call)
     return OBJECT({ "PUBLIC_KEY", TEXT(call->in.public_key) },
                   { "GPUPROV_PROJECT", TEXT(call->in.identity->project) },
                   { "GPUPROV_KEPT", TEXT(call->in.offer->volumes ? NULL : KEPT_PATH) },
+                  { "GPUPROV_FABRIC", TEXT(uses_fabric(call) ? FABRIC_INTERFACE : NULL) },
                   { "GPUPROV_START", TEXT(start) }, { "GPUPROV_USER_DATA", TEXT(user_data) });
 }
 
-static bool create(struct cloud_call *call, struct error *err)
+/* What a pod and a cluster are both ordered with. */
+static json_object *order_build(const struct cloud_call *call)
 {
     const struct offer *offer = call->in.offer;
     int64_t disk_gb = rest_disk_gib(call, USUAL_DISK_GB);
     g_autofree char *name = stamp_node(call->in.identity);
     g_autofree char *place = g_ascii_strup(offer->region, -1);
 
-    REST(
-        call, .path = "/pods", .creates = true, .errors = create_errors,
-        .body = OBJECT(
-            { "name", TEXT(name) }, { "image", TEXT(offer->image ? offer->image : USUAL_IMAGE) },
-            { "gpu", OBJECT({ "id", TEXT(offer->handle) }, { "count", NUMBER(offer->gpu_count) }) },
-            { "cloud", TEXT("SECURE") }, { "dataCenterIds", LIST(TEXT(place)) },
-            { "disk", NUMBER(disk_gb) }, { "mounts", mounts_build(call, disk_gb) },
-            { "ports", LIST(TEXT("22/tcp")) }, { "startSsh", BOOLEAN(true) },
-            { "globalNetworking", BOOLEAN(uses_global_network(call)) }, { "env", env_build(call) },
-            { "args", TEXT("bash -c 'eval \"$GPUPROV_START\"; eval \"$GPUPROV_USER_DATA\"; "
-                           "sleep infinity'") }),
-        .needs = "id", .read = rest_created);
+    return OBJECT({ "name", TEXT(name) },
+                  { "image", TEXT(offer->image ? offer->image : USUAL_IMAGE) },
+                  { "dataCenterIds", LIST(TEXT(place)) }, { "disk", NUMBER(disk_gb) },
+                  { "mounts", mounts_build(call, disk_gb) }, { "ports", LIST(TEXT("22/tcp")) },
+                  { "startSsh", BOOLEAN(true) }, { "env", env_build(call) },
+                  { "args", TEXT("bash -c 'eval \"$GPUPROV_START\"; eval \"$GPUPROV_USER_DATA\"; "
+                                 "sleep infinity'") });
+}
+
+static bool create(struct cloud_call *call, struct error *err)
+{
+    const struct offer *offer = call->in.offer;
+    json_object *order = order_build(call);
+    bool whole = uses_fabric(call);
+
+    if (whole) {
+        json_set_string(order, "type", "TRAINING");
+        json_set(order, "compute",
+                 OBJECT({ "gpuTypeId", TEXT(offer->handle) },
+                        { "gpuCountPerPod", NUMBER(offer->gpu_count) },
+                        { "podCount", NUMBER(call->in.count) }));
+    } else {
+        json_set_string(order, "cloud", "SECURE");
+        json_set(order, "gpu",
+                 OBJECT({ "id", TEXT(offer->handle) }, { "count", NUMBER(offer->gpu_count) }));
+        json_set(order, "globalNetworking", BOOLEAN(uses_global_network(call)));
+    }
+    REST(call, .path = whole ? "/clusters" : "/pods", .creates = true, .errors = create_errors,
+         .body = order, .needs = "id", .read = whole ? runpod_cluster_created : rest_created);
     return true;
 }
 
@@ -260,13 +301,32 @@ static bool stop(struct cloud_call *call, struct error *err)
 
 static bool terminate(struct cloud_call *call, struct error *err)
 {
-    return rest_for_targets(call, (struct rest_request){ "DELETE", .path = "/pods/{}" });
+    EACH(const struct instance, target, call->in.targets) {
+        g_autofree char *whole = member_whole(target->id);
+
+        REST(call, .method = "DELETE", .path = whole ? "/clusters/{}" : "/pods/{}",
+             .parts = { whole ? whole : target->id }, .tolerate = TOLERATE(ERR_GONE));
+    }
+    return true;
+}
+
+static void check_fabric(struct spec *spec, const struct cluster_spec *cluster,
+                         const struct candidate *candidate)
+{
+    if (cluster->nodes < RUNPOD_CLUSTER_PODS_MIN || cluster->nodes > RUNPOD_CLUSTER_PODS_MAX)
+        spec_problem(spec, candidate, "fabric", "a RunPod cluster with `fabric` has %d to %d nodes",
+                     RUNPOD_CLUSTER_PODS_MIN, RUNPOD_CLUSTER_PODS_MAX);
+    if (cluster->state == CLUSTER_STOPPED)
+        spec_problem(spec, cluster, "state",
+                     "a RunPod cluster with `fabric` cannot be stopped; destroy it instead");
 }
 
 static void check(const struct provider *provider, struct spec *spec,
                   const struct cluster_spec *cluster, const struct candidate *candidate)
 {
     rest_check_one_volume(provider, spec, cluster, candidate);
+    if (candidate->fabric == FABRIC_RDMA)
+        check_fabric(spec, cluster, candidate);
     if (candidate->volumes && cluster->state == CLUSTER_STOPPED)
         spec_problem(spec, cluster, "state",
                      "a RunPod pod with `volumes` has no disk of its own, so a stop would lose its "
@@ -294,7 +354,8 @@ const struct cloud_ops runpod_ops = {
     REST_OPS(api),
     .schema = &schema,
     .features = REST_FEATURES | CLOUD_HAS_REGIONS | CLOUD_HAS_IMAGES | CLOUD_HAS_DISKS |
-                CLOUD_HAS_USER_DATA | CLOUD_HAS_VOLUMES | CLOUD_SHARES_VOLUMES,
+                CLOUD_HAS_USER_DATA | CLOUD_HAS_VOLUMES | CLOUD_SHARES_VOLUMES | CLOUD_HAS_FABRIC |
+                CLOUD_FABRIC_WHOLE,
     .listing_lag_ms = SECONDS(10),
     .create_lag_ms = MINUTES(2),
     .request_gap_ms = 1200,
@@ -302,7 +363,9 @@ const struct cloud_ops runpod_ops = {
     .user_data_max = 65536,
     .stages[CLOUD_LOGIN] = rest_login,
     .stages[CLOUD_OFFERS] = STAGES(rest_volumes_ask, places_ask, offers_ask, offers_sort),
-    .stages[CLOUD_LIST] = rest_list,
+    .stages[CLOUD_LIST] =
+        STAGES(rest_list_instances, rest_list_finish, runpod_clusters_list, runpod_clusters_confirm,
+               runpod_members_list, runpod_members_locate, runpod_members_add),
     .stages[CLOUD_CREATE] = STAGES(rest_volumes_ask, create),
     .stages[CLOUD_START] = STAGES(start),
     .stages[CLOUD_STOP] = STAGES(stop),

@@ -261,6 +261,30 @@ static void draft_superseded(struct draft *draft, struct node *node)
     task_needs(action->task, node->successor->task);
 }
 
+/* Refuses, once for the cluster, what would split a whole. Its wholes then stay as they are. */
+static void draft_mind_wholes(struct draft *draft)
+{
+    EACH(const struct node, node, draft->cluster->nodes) {
+        const char *refusal = whole_refusal(node, draft->plan);
+
+        if (!refusal)
+            continue;
+        draft->splits_whole = true;
+        draft_action(draft, draft->cluster->record.address,
+                     (struct action){ draft->cluster->want ? OP_UPDATE : OP_DELETE,
+                                      .reason = "only some of its nodes would change",
+                                      .hold = HOLD_REFUSED, .hold_reason = refusal });
+        return;
+    }
+}
+
+/* A whole that is leaving in one piece goes regardless, since it bills. */
+static bool draft_spares(const struct draft *draft, const struct node *node)
+{
+    return draft->splits_whole && node_is_of_whole(node) &&
+           (node->role != ROLE_LEAVING || whole_refusal(node, draft->plan));
+}
+
 static bool cluster_has_conflict(const struct cluster *cluster)
 {
     EACH(const struct node, node, cluster->nodes)
@@ -318,8 +342,9 @@ static struct draft *draft_new(struct cluster *cluster, struct plan *plan, struc
     };
     g_ptr_array_set_size(draft->clearing, (int)cluster->size);
     task_after(outlook->removed, draft->removed);
+    draft_mind_wholes(draft);
     EACH(struct node, node, cluster->nodes) {
-        if (engine_targets(engine, node->record.address, false))
+        if (engine_targets(engine, node->record.address, false) && !draft_spares(draft, node))
             draft_removal(draft, node);
         else
             draft_keep(draft, node);
@@ -334,7 +359,7 @@ static void draft_finish(struct draft *draft)
 {
     struct cluster *cluster = draft->cluster;
 
-    if (!cluster->want || cluster_has_conflict(cluster))
+    if (!cluster->want || draft->splits_whole || cluster_has_conflict(cluster))
         return;
     draft->record = draft_build(draft, record_task(cluster));
     draft_growth(draft);
@@ -410,7 +435,7 @@ void fleet_diff(void *state, struct plan *plan)
     cost_merge(&plan->before, &cost);
     EACH(struct node, node, ledger_list(fleet->ledger, &node_type)) {
         node->task = node->teardown = NULL;
-        node->replaced = false;
+        node->replaced = node->parted = false;
         node_bill(node);
     }
     fleet->spent_microusd = cost.microusd;

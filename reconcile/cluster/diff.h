@@ -24,6 +24,7 @@ struct draft {
     GPtrArray *clearing; /* by rank: NULL, or the actions that must be done before its launch */
     bool acts;           /* the plan has an action for the cluster */
     bool keeps_nodes;    /* some node is not being removed */
+    bool splits_whole;   /* which is refused, so nothing is built */
     bool members_change;
     bool replacing;
 };

@@ -33,6 +33,7 @@ static const struct member cluster_stored[] = {
 static void node_done(void *record)
 {
     future_free(((struct node *)record)->probe);
+    future_free(((struct node *)record)->ending);
     g_free(((struct node *)record)->tenants);
 }
 

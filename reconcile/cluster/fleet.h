@@ -153,6 +153,8 @@ struct node {
     int64_t billed_microusd; /* its part of the fleet's spending */
     uint64_t acted_tick;     /* when its last effect ended */
     struct future *probe;
+    struct future *ending; /* the delete that a fellow sent */
+    bool parted;           /* its guests have taken leave of it */
     bool just_started, finish_asked, stop_asked, configured, setup_asked;
     unsigned deletes, workdir_tries;
     const char *tenant_kind; /* as node_set_tenants() was told */
@@ -439,6 +441,23 @@ enum teardown_way {
 };
 
 struct task teardown_task(struct node *node, enum teardown_way way);
+
+/* whole.c */
+
+bool choice_is_whole(const struct choice *choice);
+bool node_is_of_whole(const struct node *node);
+/* The node and those that end with it. The caller unrefs the array. */
+GPtrArray *node_fellows(const struct node *node);
+/* Whether any of them was. */
+bool fellows_were_ready(const struct node *node);
+/* Whether the node is of a whole that has more or fewer ranks than its cluster should. */
+bool whole_is_missized(const struct node *node);
+/* Why the node's whole cannot follow the plan, and the fix; or NULL. */
+const char *whole_refusal(const struct node *node, struct plan *plan);
+/* Whether a teardown may doom its node's fellows. If not, it is given the step to take. */
+bool fellows_muster(struct task *teardown, struct step *step);
+/* The one delete of a whole whose members are doomed. It gives no value. */
+struct future *whole_end(struct node *node);
 
 /* status.c */
 

@@ -251,8 +251,9 @@ static void launch_spawn_creates(struct task *task)
     EACH(struct node, node, launch->nodes) {
         if (!str_equal(node->identity.attempt, attempt))
             continue;
-        if (batch && (node->identity.rank != next_rank ||
-                      batch->len >= node->place->provider->ops->batch_max))
+        if (batch &&
+            (node->identity.rank != next_rank ||
+             (batch->len >= node->place->provider->ops->batch_max && !node_is_of_whole(node))))
             launch_spawn(task, create_task(g_steal_pointer(&batch)));
         if (!batch)
             batch = g_ptr_array_new();

@@ -212,7 +212,12 @@ const struct choice *choice_next(const struct cluster *cluster, struct search *s
         }
         if (choice_was_tried(choice, label, search->tried))
             continue;
-        refusal = offer_refusal(choice);
+        if (choice_is_whole(choice) && search->count != cluster->size)
+            refusal = g_strdup_printf("it is sold only for all %d nodes at once; use --replace %s, "
+                                      "and no --target within it",
+                                      (int)cluster->size, cluster->record.address);
+        else
+            refusal = offer_refusal(choice);
         if (!refusal)
             refusal = budget_refusal(cluster->fleet, search->spent_microusd,
                                      choice->offer->price_microusd, search->count);

@@ -294,8 +294,8 @@ bool node_may_hold_data(const struct node *node)
 {
     const struct instance *instance;
 
-    return node->was_ready || (node->cluster->fleet->engine->owner_is_shared &&
-                               node_presence(node, &instance) == PRESENCE_PRESENT);
+    return fellows_were_ready(node) || (node->cluster->fleet->engine->owner_is_shared &&
+                                        node_presence(node, &instance) == PRESENCE_PRESENT);
 }
 
 /* By rank. Within one, what the journal knows comes first, and then the older. */
@@ -335,7 +335,7 @@ static void cluster_judge_launch(struct cluster *cluster)
     EACH(const struct node, node, cluster->nodes) {
         if (node->role == ROLE_LAUNCHING) {
             launching = node;
-            stale |= !cluster->want || !node_fit(node, NULL);
+            stale |= !cluster->want || !node_fit(node, NULL) || whole_is_missized(node);
         } else if (launching && !stale) {
             stale = cluster->forestalled = node_is_forestalled(launching, node);
         }

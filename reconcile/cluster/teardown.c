@@ -47,6 +47,8 @@ static struct step teardown_requested(struct task *task, struct future *call)
     struct node *node = task->data;
     const struct error *err = future_error(call);
 
+    if (node_is_of_whole(node)) /* The call may have been a fellow's. */
+        node_acted(node);
     /* Some vendors cannot delete a machine until they have finished making it. */
     if (err && err->kind == ERR_BUSY && node->launching &&
         node_provider_has(node, CLOUD_ONE_LISTING) &&
@@ -60,23 +62,37 @@ static struct step teardown_requested(struct task *task, struct future *call)
                                                        : teardown_leak(task, err);
 }
 
+static struct step teardown_doom(struct task *task)
+{
+    struct node *node = task->data;
+    g_autoptr(GPtrArray) fellows = node_fellows(node);
+    struct step step;
+
+    if (!fellows_muster(task, &step))
+        return step;
+    EACH(struct node, fellow, fellows) {
+        fellow->doomed = true;
+        node_touch(fellow);
+        tombstone_add(fellow);
+    }
+    cluster_changed(node->cluster);
+    return step_next(TEARDOWN_REQUESTING);
+}
+
 static struct step teardown_requesting(struct task *task)
 {
     struct node *node = task->data;
 
-    if (node_part(node, task))
+    if (!node->parted && node_part(node, task))
         return step_join("the last sync of its files", false);
-    if (!node->doomed) {
-        node->doomed = true;
-        node_touch(node);
-        tombstone_add(node);
-        cluster_changed(node->cluster);
-        return step_next(TEARDOWN_REQUESTING);
-    }
+    node->parted = true;
+    if (!node->doomed)
+        return teardown_doom(task);
     if (!node->instance_id)
         return step_next(TEARDOWN_AWAITING_GONE);
-    return step_call(place_batch(node, CLOUD_DELETE, task->tries > 0), teardown_requested,
-                     "the provider to delete it");
+    return step_call(node_is_of_whole(node) ? whole_end(node)
+                                            : place_batch(node, CLOUD_DELETE, task->tries > 0),
+                     teardown_requested, "the provider to delete it");
 }
 
 static struct step teardown_looked(struct task *task, struct future *listing)

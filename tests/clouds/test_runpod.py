@@ -3,6 +3,7 @@ import json
 import re
 import shlex
 import subprocess
+from collections import Counter
 
 from tests.clouds import suite
 from tests.clouds.stub import SECRET, Reply, Stub, route
@@ -21,6 +22,8 @@ ACTIONS = {"STARTING": ["stop", "terminate"], "RUNNING": ["stop", "restart", "te
            "EXITED": ["start", "terminate"], "ERROR": ["start", "terminate"]}
 FIELDS = {"name", "image", "gpu", "cloud", "dataCenterIds", "disk", "ports", "env", "args", "startSsh",
           "mounts", "globalNetworking"}
+CLUSTER_FIELDS = FIELDS - {"gpu", "cloud", "globalNetworking"} | {"type", "compute"}
+PRODUCTS = ("POD", "CLUSTER")
 POD_SECRET = "planted-pod-variable"
 
 
@@ -40,9 +43,11 @@ class RunPod(Stub):
     schema = "runpod-v2.json"
     differences = {"query: cursor is unknown": "Paging came after this version of the document."}
     delete_seconds = 0
+    placing_seconds = 8  # for which a cluster has no pods, and then as long again no ranks
 
     def populate(self):
         self.secrets.append(POD_SECRET)
+        self.clusters = self.side("cluster")
 
     def credentials(self, home):
         return {"RUNPOD_API_KEY": SECRET}
@@ -72,8 +77,28 @@ class RunPod(Stub):
                 "ssh": {"proxy": proxy, "direct": direct if reachable else None},
                 "runtime": {"uptime": 1} if reachable else None,
                 "globalNetworking": joined if body.get("globalNetworking") else {"enabled": False},
-                "createdAt": self.timestamp(machine.created), "locked": False,
+                "createdAt": self.timestamp(machine.created), "locked": False, **self.membership(machine),
                 **dict.fromkeys(["registry", "cudaVersion", "template", "startedAt"])}
+
+    def membership(self, machine):
+        if not machine.cluster:
+            return {}
+        ranked = self.now() >= machine.created + 2 * self.placing_seconds
+        place = {"rank": machine.rank, "ip": machine.private_address} if ranked else {"rank": None}
+        return {"cluster": {"id": machine.cluster, **place}}
+
+    def members(self, cluster_id):
+        require(cluster_id in self.clusters, 404, "Cluster not found.")
+        return [machine for machine in self.live() if machine.cluster == cluster_id]
+
+    def placed(self, cluster_id):
+        return [pod for pod in self.members(cluster_id) if self.now() >= pod.created + self.placing_seconds]
+
+    def summary(self, cluster_id):
+        pods, (body, created) = self.placed(cluster_id), self.clusters[cluster_id]
+        return {"id": cluster_id, **{key: body[key] for key in ("name", "type", "compute")},
+                "pods": {"total": len(pods), "byStatus": Counter(STATUSES[pod.phase] for pod in pods)},
+                "createdAt": self.timestamp(created), **({"dataCenterId": pods[0].offer[2]} if pods else {})}
 
     def paged(self, request, key, items):
         items, following = self.page(items, request.query.get("cursor"))
@@ -86,7 +111,7 @@ class RunPod(Stub):
 
     @route("GET", "/catalog/gpus")
     def gpus(self, request):
-        require(request.query.get("include") == "AVAILABILITY" and request.query.get("product") == "POD",
+        require(request.query.get("include") == "AVAILABILITY" and request.query.get("product") in PRODUCTS,
                 400, "include and product go together.")
         count, gpus = int(request.query.get("count", 1)), []
         for gpu, (name, memory, price, free) in GPUS.items():
@@ -113,7 +138,43 @@ class RunPod(Stub):
 
     @route("GET", "/pods", "list")
     def pods(self, request):
-        return self.paged(request, "pods", [self.describe(each, alone=False) for each in self.listed()])
+        pods = [self.describe(each, alone=False) for each in self.listed() if not each.cluster]
+        return self.paged(request, "pods", pods)
+
+    @route("GET", "/clusters", "list")
+    def list_clusters(self, request):
+        return {"clusters": [self.summary(cluster_id) for cluster_id, (_, created) in self.clusters.items()
+                             if self.now() >= created + self.lag_seconds]}
+
+    @route("GET", "/clusters/{id}")
+    def get_cluster(self, request, cluster_id):
+        return self.summary(cluster_id)
+
+    @route("GET", "/clusters/{id}/pods")
+    def cluster_pods(self, request, cluster_id):
+        return self.paged(request, "pods", [self.describe(pod, False) for pod in self.placed(cluster_id)])
+
+    @route("POST", "/clusters", "create")
+    def create_cluster(self, request):
+        body, cluster_id = request.json, f"cluster{next(self.numbers)}"
+        require(set(body) <= CLUSTER_FIELDS, 422, "Unknown field.")
+        count = body["compute"]["podCount"]
+        require(2 <= count <= 250, 422, "podCount is out of range.")
+        gpu = {"id": body["compute"]["gpuTypeId"], "count": body["compute"]["gpuCountPerPod"]}
+        pod = {**body, "name": "a-member", "gpu": gpu}
+        offer = self.placement(pod)
+        require(offer != self.offers_asked[0] or count <= self.first_offer_capacity, 400, "No placement.")
+        for rank in reversed(range(count)):
+            self.start_pod(offer, pod, cluster_id, rank)
+        self.clusters[cluster_id] = (body, self.now())
+        return Reply(201, self.summary(cluster_id))
+
+    @route("DELETE", "/clusters/{id}", "delete")
+    def delete_cluster(self, request, cluster_id):
+        for pod in self.members(cluster_id):
+            pod.delete()
+        del self.clusters[cluster_id]
+        return Reply(204)
 
     @route("GET", "/pods/{id}")
     def pod(self, request, pod_id):
@@ -124,6 +185,9 @@ class RunPod(Stub):
         body = request.json
         require(len(request.text) <= 102400, 413, "Too large.")
         require(set(body) <= FIELDS, 422, "Unknown field.")
+        return Reply(201, self.describe(self.start_pod(self.placement(body), body)))
+
+    def placement(self, body):
         (place,), mounts = body["dataCenterIds"], body["mounts"]
         offer = (body["gpu"]["id"], body["gpu"]["count"], place)
         require(len(mounts) <= 1, 400, "persistent and network exclude each other.")
@@ -132,10 +196,13 @@ class RunPod(Stub):
             require((mount["volumeId"], place) == (VOLUME["id"], VOLUME["dataCenter"]), 400, "Wrong place.")
         require(GLOBAL_NETWORK[place] or not body.get("globalNetworking"), 400, "No global network here.")
         require(GPUS[offer[0]][3].get(place, 0) >= offer[1] and self.has_stock(offer), 400, "No placement.")
-        machine = self.rent(offer, body=body, name=body["name"], public_key=body["env"]["PUBLIC_KEY"],
-                            script=body["env"].get("GPUPROV_USER_DATA"), port=17000 + next(self.numbers),
-                            volumes=["datasets" for _ in mounts.get("network", [])], gpus_taken=False)
-        return Reply(201, self.describe(machine))
+        return offer
+
+    def start_pod(self, offer, body, cluster=None, rank=None):
+        return self.rent(offer, body=body, name=body["name"], public_key=body["env"]["PUBLIC_KEY"],
+                         script=body["env"].get("GPUPROV_USER_DATA"), port=17000 + next(self.numbers),
+                         volumes=["datasets" for _ in body["mounts"].get("network", [])], gpus_taken=False,
+                         cluster=cluster, rank=rank)
 
     @route("POST", "/pods/{id}/action")
     def act(self, request, pod_id):
@@ -148,13 +215,14 @@ class RunPod(Stub):
 
     @route("DELETE", "/pods/{id}", "delete")
     def delete(self, request, pod_id):
+        require(not self.existing(pod_id).cluster, 409, "The pod belongs to a cluster.")
         self.existing(pod_id).delete()
         return Reply(204)
 
 
 class Test(suite.Suite):
     stub_class = RunPod
-    lacks = {"zones", "spot", "fabric", "reservation", "subnet", "instance_profile", "labels", "ports"}
+    lacks = {"zones", "spot", "reservation", "subnet", "instance_profile", "labels", "ports"}
     errors = [
         (error(400), "capacity"),
         (error(401), "credentials"),
@@ -205,6 +273,10 @@ class Test(suite.Suite):
             self.assertTrue((home / ".gpuprov/Demo_1/agent.lock").exists())
         self.assertIn("PRIVATE KEY", host_keys[0])
         self.assertEqual(*host_keys)
+
+    def test_logins_to_a_member_of_a_cluster_point_nccl_at_the_fabric(self):
+        self.apply(nodes=2, fabric="rdma")
+        self.assertIn('" NCCL_SOCKET_IFNAME=ens1\n', (self.start_container("member") / "calls").read_text())
 
     def test_ssh_follows_the_mapped_port_and_a_stopped_pod_costs_its_disk(self):
         self.apply(disk="730GB")

@@ -106,7 +106,7 @@ bool rest_list_instances(struct cloud_call *call, struct error *err)
 }
 
 /* The list has shown the URL to be right, so a 404 that cannot be read is asked for again. */
-static const struct error_rule one_errors[] = {
+const struct error_rule rest_one_errors[] = {
     { .status = 404, .code = "?*", .kind = ERR_GONE },
     { .status = 404, .message = "?*", .kind = ERR_GONE },
     { .status = 404, .kind = ERR_TRANSIENT },
@@ -116,9 +116,12 @@ static const struct error_rule one_errors[] = {
 static void one_ask(struct cloud_call *call, const char *id)
 {
     const struct rest_instances *table = &rest_api(call)->instances;
+    g_autofree char *whole = member_whole(id);
 
+    if (whole && (call->provider->ops->features & CLOUD_FABRIC_WHOLE))
+        return;
     REST(call, .path = table->one_path, .parts = { id }, .needs = table->one_item,
-         .read = rest_instance_read, .errors = one_errors, .tolerate = TOLERATE(ERR_GONE));
+         .read = rest_instance_read, .errors = rest_one_errors, .tolerate = TOLERATE(ERR_GONE));
 }
 
 /* As a side that is attached to it, which is compared with the spec and never deleted. */

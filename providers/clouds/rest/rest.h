@@ -212,6 +212,8 @@ bool rest_instance_read(struct cloud_call *call, json_object *item, void *unused
                         struct error *err);
 /* Whether the journal has this instance. The id may be NULL. */
 bool rest_is_recorded(const struct cloud_call *call, const char *id);
+/* For a request for one item of a list that has just been read. */
+extern const struct error_rule rest_one_errors[];
 /* Whether the listing has had this instance so far. */
 bool rest_has_listed(const struct cloud_call *call, const char *id);
 /* The last stage. It also asks for the sides, and names the account. */
