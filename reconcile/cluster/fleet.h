@@ -448,8 +448,11 @@ bool choice_is_whole(const struct choice *choice);
 bool node_is_of_whole(const struct node *node);
 /* The node and those that end with it. The caller unrefs the array. */
 GPtrArray *node_fellows(const struct node *node);
-/* Whether any of them was. */
-bool fellows_were_ready(const struct node *node);
+/* Whether any of them, or each, has been ready. */
+bool fellows_any_arrived(const struct node *node);
+bool fellows_all_arrived(const struct node *node);
+/* Whether they were made to replace others, and never all became ready. */
+bool node_is_failed_replacement(const struct node *node);
 /* Whether the node is of a whole that has more or fewer ranks than its cluster should. */
 bool whole_is_missized(const struct node *node);
 /* Why the node's whole cannot follow the plan, and the fix; or NULL. */

@@ -89,11 +89,11 @@ static void growth_add(struct growth *growth, int64_t rank, struct action from)
 
 static bool node_is_deleted_first(const struct node *node)
 {
-    bool is_failed_replacement = node->replaces && !fellows_were_ready(node);
     bool holds_volumes = node->offer.volumes && !node_provider_has(node, CLOUD_SHARES_VOLUMES);
 
-    return node->cluster->want->replace == REPLACE_DELETE_FIRST || is_failed_replacement ||
-           holds_volumes || (node->place->provider->ops->features & CLOUD_OWN_HOSTS);
+    return node->cluster->want->replace == REPLACE_DELETE_FIRST ||
+           node_is_failed_replacement(node) || holds_volumes ||
+           (node->place->provider->ops->features & CLOUD_OWN_HOSTS);
 }
 
 static void growth_add_replacement(struct growth *growth, struct node *node)

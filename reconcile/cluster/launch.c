@@ -124,7 +124,7 @@ static void launch_begin_attempt(struct launch *launch, const struct choice *cho
         claim = identity_claim(&identity);
         node = node_new(cluster, choice->place, claim, &identity);
         old = cluster->holders[identity.rank];
-        if (old && old->replaces && !old->was_ready)
+        if (old && old->replaces && node_is_failed_replacement(old))
             old = ledger_find(cluster->fleet->ledger, &node_type, old->replaces);
         if (old && !old->record.removed && !old->launching) {
             old->successor = node;

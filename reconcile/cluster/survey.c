@@ -294,8 +294,8 @@ bool node_may_hold_data(const struct node *node)
 {
     const struct instance *instance;
 
-    return fellows_were_ready(node) || (node->cluster->fleet->engine->owner_is_shared &&
-                                        node_presence(node, &instance) == PRESENCE_PRESENT);
+    return fellows_any_arrived(node) || (node->cluster->fleet->engine->owner_is_shared &&
+                                         node_presence(node, &instance) == PRESENCE_PRESENT);
 }
 
 /* By rank. Within one, what the journal knows comes first, and then the older. */
@@ -363,7 +363,7 @@ static void node_succeed(struct node *node)
         node->replaces ? ledger_find(cluster->fleet->ledger, &node_type, node->replaces) : NULL;
 
     if (old && node_stays(node) && node->identity.rank < cluster->size &&
-        (node->was_ready || (cluster->want && node_fit(node, NULL))))
+        (fellows_all_arrived(node) || (cluster->want && node_fit(node, NULL))))
         old->successor = node;
 }
 
@@ -373,12 +373,12 @@ static void rank_contest(struct node *holder, struct node *node)
     struct cluster *cluster = node->cluster;
     bool holder_fits = node_fit(holder, NULL), fits = node_fit(node, NULL);
 
-    if (holder->role == ROLE_OUTDATED && !holder_fits && fits && node->was_ready &&
-        holder->was_ready) {
+    if (holder->role == ROLE_OUTDATED && !holder_fits && fits && fellows_all_arrived(node) &&
+        fellows_any_arrived(holder)) {
         holder->successor = node;
         holder->role = ROLE_SUPERSEDED;
         cluster->holders[node->identity.rank] = NULL;
-    } else if (holder_fits && !fits && node->was_ready) {
+    } else if (holder_fits && !fits && fellows_all_arrived(node)) {
         node->successor = holder;
     }
 }

@@ -44,13 +44,33 @@ GPtrArray *node_fellows(const struct node *node)
     return fellows;
 }
 
-bool fellows_were_ready(const struct node *node)
+bool fellows_any_arrived(const struct node *node)
 {
     g_autoptr(GPtrArray) fellows = node_fellows(node);
 
     EACH(const struct node, fellow, fellows)
         if (fellow->was_ready)
             return true;
+    return false;
+}
+
+bool fellows_all_arrived(const struct node *node)
+{
+    g_autoptr(GPtrArray) fellows = node_fellows(node);
+
+    EACH(const struct node, fellow, fellows)
+        if (!fellow->was_ready)
+            return false;
+    return true;
+}
+
+bool node_is_failed_replacement(const struct node *node)
+{
+    g_autoptr(GPtrArray) fellows = node_fellows(node);
+
+    EACH(const struct node, fellow, fellows)
+        if (fellow->replaces)
+            return !fellows_all_arrived(node);
     return false;
 }
 

@@ -377,10 +377,21 @@ static void serve_stop(struct visit *visit)
         instance->stopped = true;
 }
 
+static void named_add_fellows(const struct visit *visit, GPtrArray *named)
+{
+    const struct sim_instance *member = named->pdata[0];
+
+    EACH(struct sim_instance, instance, visit->cloud->instances)
+        if (instance != member && str_equal(instance->token, member->token))
+            g_ptr_array_add(named, instance);
+}
+
 static void serve_delete(struct visit *visit)
 {
     g_autoptr(GPtrArray) named = instances_named(visit);
 
+    if (named->len && (visit->vendor->ops.features & CLOUD_FABRIC_WHOLE))
+        named_add_fellows(visit, named);
     EACH(struct sim_instance, instance, named) {
         visit->cloud->ready_deleted += instance->was_ready && instance->deleted_ms == SIM_NEVER;
         sim_instance_end(visit->cloud, instance, 0);
