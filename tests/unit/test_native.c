@@ -56,9 +56,9 @@ static void test_layout_is_fixed(void)
                      "cut -d ' ' -f 2 /proc/mounts | grep -v '^/\\(dev\\|proc\\)/' | xargs"),
         "/ /dev /proc\n");
     ASSERT_INT(box_rig_run(rig, box, "touch /dev/file"), 1);
+    ASSERT_CONTAINS(rig->output->str, "Read-only");
     ASSERT_INT(box_rig_run(rig, box, "touch /proc/acpi/file"), 1);
     ASSERT_INT(box_rig_run(rig, box, "cp /bin/busybox /dev/shm/true && /dev/shm/true"), 0);
-    ASSERT_CONTAINS(rig->output->str, "Read-only");
     ASSERT_CONTAINS(box_rig_says(rig, box, "grep /dev/shm /proc/mounts"), "size=");
     ASSERT_TEXT(box_rig_says(rig, box, "cat /proc/sys/net/ipv4/ip_unprivileged_port_start"), "0\n");
 }
