@@ -8,7 +8,6 @@
 #define TAG_PREFIX "gpuprov:"
 #define TAG_OWNER "gpuprov:owner"
 #define TAG_CLUSTER "gpuprov:cluster"
-#define TAG_ATTEMPT "gpuprov:attempt"
 #define TAG_PROTECT "gpuprov:protect"
 #define TAG_DISK "gpuprov:disk"
 #define TAG_FABRIC "gpuprov:fabric"

@@ -34,6 +34,7 @@ json_object *identity_to_tags(const struct identity *identity);
 void identity_from_tags(struct identity *identity, json_object *tags);
 
 #define TAG_PROJECT "gpuprov:project"
+#define TAG_ATTEMPT "gpuprov:attempt"
 #define TAG_RANK "gpuprov:rank"
 
 enum stock {

@@ -36,6 +36,17 @@ class Test(suite.Suite):
         self.assertIn("AuthFailure", self.apply(status=2).stderr)
         self.assertEqual(self.stub.leftovers(), [])
 
+    def test_a_copy_that_has_a_nodes_tags_is_not_ours(self):
+        self.apply(spot=True)
+        node, = self.stub.machines
+        facts = ("region zone spot index kinds placement public_key script reason labels disk").split()
+        self.stub.rent(node.offer, **{name: getattr(node, name) for name in facts}, groups=[], disk_tags={},
+                       token="the-consoles-own").enter("running")
+        self.assertEqual(self.user.actions(), [])
+        self.user.run("destroy", "--yes")
+        self.apply(spot=True)
+        self.assertEqual(self.phases(), ["gone", "running", "running"])
+
     def test_a_short_zone_gives_nothing_and_the_next_gives_all(self):
         self.stub.first_offer_capacity = 3
         self.apply(nodes=4)

@@ -99,9 +99,18 @@ void aws_instances_describe(struct cloud_call *call, const GPtrArray *ids, struc
     }
 }
 
+/* "Launch more like this" copies every tag, but not the token, which begins with the attempt. */
+static bool instance_is_copy(const struct xml *item, json_object *tags)
+{
+    const char *token = xml_text(item, "clientToken");
+    const char *attempt = json_get_string(tags, TAG_ATTEMPT);
+
+    return token && *token && attempt && !g_str_has_prefix(token, attempt);
+}
+
 /* A page that is read again adds nothing twice. */
-static bool reservation_read(struct cloud_call *call, const struct xml *reservation, void *seen,
-                             struct error *err)
+static bool instances_read(struct cloud_call *call, const struct xml *reservation, GHashTable *seen,
+                           bool copies, struct error *err)
 {
     for (const struct xml *item = xml_first(reservation, "instancesSet"); item; item = item->next) {
         g_autoptr(json_object) tags = aws_tags(item);
@@ -110,13 +119,25 @@ static bool reservation_read(struct cloud_call *call, const struct xml *reservat
 
         if (!id || !xml_text(item, "instanceState/name"))
             return error_set(err, ERR_TRANSIENT, "an instance is listed without its id or state");
-        if (g_hash_table_contains(seen, id))
+        if (g_hash_table_contains(seen, id) || (!copies && instance_is_copy(item, tags)))
             continue;
         instance = aws_instance_new(item, tags);
         g_hash_table_add(seen, instance->id);
         g_ptr_array_add(call->out.instances, instance);
     }
     return true;
+}
+
+static bool tagged_read(struct cloud_call *call, const struct xml *reservation, void *seen,
+                        struct error *err)
+{
+    return instances_read(call, reservation, seen, false, err);
+}
+
+static bool recorded_read(struct cloud_call *call, const struct xml *reservation, void *seen,
+                          struct error *err)
+{
+    return instances_read(call, reservation, seen, true, err);
 }
 
 static bool list_tagged(struct cloud_call *call, struct error *err)
@@ -127,7 +148,7 @@ static bool list_tagged(struct cloud_call *call, struct error *err)
     aws_state_set(call, seen, (GDestroyNotify)g_hash_table_unref);
     call->out.account = g_strdup(aws_session(call)->account);
     instances_send(call, form_of_filter("tag:" TAG_PROJECT, project),
-                   (struct query){ .read = reservation_read, .arg = seen });
+                   (struct query){ .read = tagged_read, .arg = seen });
     if (call->in.instances_only)
         return true;
     aws_sides_list(call, SIDE_DISK, project);
@@ -152,7 +173,7 @@ static bool list_rest(struct cloud_call *call, struct error *err)
     EACH(char, id, call->in.ids)
         if (!g_hash_table_contains(seen, id))
             g_ptr_array_add(missing, id);
-    aws_instances_describe(call, missing, (struct query){ .read = reservation_read, .arg = seen });
+    aws_instances_describe(call, missing, (struct query){ .read = recorded_read, .arg = seen });
     if (has_fabric(call->out.sides)) {
         aws_sides_list(call, SIDE_ADDRESS, call->in.identity->project);
         aws_sides_list(call, SIDE_PLACEMENT_GROUP, call->in.identity->project);
