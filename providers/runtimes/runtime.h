@@ -56,7 +56,7 @@ struct bind {
     bool users; /* one of the spec's `mounts`, as opposed to the system's */
 };
 
-void bind_free(void *bind);
+void bind_free(void *pointer);
 
 /* An unpacked template. */
 struct root {

@@ -40,7 +40,7 @@ struct http_response {
     GHashTable *headers; /* by lowercase name; of several, the first */
 };
 
-void http_response_free(void *response);
+void http_response_free(void *pointer);
 
 struct ssh_target {
     const char *alias; /* names the host's pinned key */
