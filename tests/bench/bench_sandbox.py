@@ -232,15 +232,23 @@ def batches(report, ours, peers):
                 {name: statistics.median(each[name] for each in rounds) for name in works}, "s", {"crun": 3})
 
 
+def charged_kib():
+    """To this process's memory cgroup, under which the sandboxes have theirs."""
+    places = dict(line.split(":", 2)[1:] for line in pathlib.Path("/proc/self/cgroup").read_text().split())
+    usage = (f"memory{places['memory']}/memory.usage_in_bytes" if "memory" in places
+             else f"{places[''][1:]}/memory.current")
+    return int(pathlib.Path("/sys/fs/cgroup", usage).read_text()) / 1024
+
+
 def used_kib():
-    """Of the whole machine, so that the kernel's share counts, once what can be dropped has been."""
+    """Once what can be dropped has been. The kernel charges some of its own memory to no cgroup."""
     time.sleep(3)
     os.sync()
     for _ in range(2):
         pathlib.Path("/proc/sys/vm/drop_caches").write_text("3")
     fields = dict(line.split()[:2] for line in pathlib.Path("/proc/meminfo").read_text().splitlines())
-    return sum(int(fields[name + ":"]) for name in
-               ("AnonPages", "Shmem", "Slab", "KernelStack", "PageTables", "Percpu"))
+    kinds = "AnonPages", "Shmem", "Slab", "KernelStack", "PageTables", "Percpu"
+    return {"by cgroup": charged_kib(), "of the machine": sum(int(fields[name + ":"]) for name in kinds)}
 
 
 def cpu_ns(pid):
@@ -260,9 +268,9 @@ def idle(report, ours):
     few, before = call_times(), used_kib()
     for _ in range(IDLE - 10):
         ours.create("limited")
-    kib = (used_kib() - before) / (IDLE - 10)
-    report.add(f"{IDLE:,} idle: memory, the kernel's included", f"{kib:.0f} KiB each", "", "",
-               "Under 500 KiB", kib < 500)
+    for way, after in used_kib().items():
+        kib = (after - before[way]) / (IDLE - 10)
+        report.add(f"{IDLE:,} idle: memory {way}", f"{kib:.0f} KiB each", "", "", "Under 500 KiB", kib < 500)
     time.sleep(20)
     before = cpu_ns(ours.pid)
     time.sleep(10)
