@@ -11,7 +11,7 @@ import sqlite3
 import subprocess
 import tarfile
 
-from tests.support.program import need, wait_until
+from tests.support.program import wait_until
 from tests.support.sandboxes import AgentTest, processes_with
 
 LINES = {"Accept": "application/x-ndjson"}
@@ -291,7 +291,8 @@ class Elevated(AgentTest):
     LOGIN = 61000
 
     def setUp(self):
-        need(os.geteuid() == 0, "root, to work for another user")
+        if os.geteuid() != 0:
+            self.skipTest("needs root, to work for another user")
         super().setUp()
         record = json.loads((self.home / "login.json").read_text())
         self.agent("stop", self.home)
@@ -319,7 +320,8 @@ class Elevated(AgentTest):
 
 class Roles(AgentTest):
     def setUp(self):
-        need(os.geteuid() == 0, "root, to be other users")
+        if os.geteuid() != 0:
+            self.skipTest("needs root, to be other users")
         super().setUp()
         self.user.directory.chmod(0o711)
         self.socket = self.user.directory / "shared.sock"
