@@ -155,6 +155,7 @@ class Stub:
         self.intercept = None  # (request, proceed) -> Reply
         self.numbers = itertools.count(1)
         self.lock = threading.Lock()
+        self.answering = threading.local()  # Time stands still for a reply, or it could contradict itself.
         self.routes = [(method, path, role, getattr(self, name)) for name in dir(type(self))
                        for method, path, role in getattr(getattr(type(self), name), "routes", [])]
         self.routes.sort(key=lambda entry: entry[1].count("{"))
@@ -170,7 +171,7 @@ class Stub:
 
     def now(self):
         """In seconds since 1970."""
-        return time.time() + self.clock.skipped_seconds()
+        return getattr(self.answering, "now", None) or time.time() + self.clock.skipped_seconds()
 
     def timestamp(self, seconds):
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
@@ -222,12 +223,15 @@ class Stub:
             raise AssertionError(f"the vendor has no {request.method} {request.path}")
 
         def proceed():
+            self.answering.now = self.now()
             try:
                 if role != "login":
                     self.authorize(request)
                 reply = handler(request, *map(urllib.parse.unquote, found.groups()))
             except Reply as refusal:
                 reply = refusal
+            finally:
+                self.answering.now = None
             reply = reply if isinstance(reply, Reply) else Reply(200, reply)
             self.exchanges.append((request, reply.status, reply.data))
             return reply
